@@ -1,0 +1,67 @@
+"""Shows how an image classifier can be fooled, and checks every example that it finds."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from feint import attacks
+    from feint.attacks.api import attack
+    from feint.auditing.audit import audit
+    from feint.core.attack import Attack, setting
+    from feint.core.classifier import Classifier, Geometry
+    from feint.core.findings import Finding
+    from feint.core.norms import Norm
+    from feint.core.result import Result, Status
+    from feint.core.run import Run
+    from feint.core.threat import Threat
+    from feint.errors import InputError
+    from feint.io.models import load_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attack",
+    "Classifier",
+    "Finding",
+    "Geometry",
+    "InputError",
+    "Norm",
+    "Result",
+    "Run",
+    "Status",
+    "Threat",
+    "attack",
+    "attacks",
+    "audit",
+    "load_model",
+    "setting",
+]
+
+# Imported on first use, so that `feint --help` does not wait for torch.
+_HOMES = {
+    "attacks.api": ["attack"],
+    "auditing.audit": ["audit"],
+    "core.attack": ["Attack", "setting"],
+    "core.classifier": ["Classifier", "Geometry"],
+    "core.findings": ["Finding"],
+    "core.norms": ["Norm"],
+    "core.result": ["Result", "Status"],
+    "core.run": ["Run"],
+    "core.threat": ["Threat"],
+    "errors": ["InputError"],
+    "io.models": ["load_model"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "attacks":
+        return import_module("feint.attacks")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"feint.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'feint' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

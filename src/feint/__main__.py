@@ -1,0 +1,3 @@
+from feint.cli.main import main
+
+main()

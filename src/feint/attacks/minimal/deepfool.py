@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.core.attack import Attack, setting
+from feint.core.norms import usable
+from feint.core.rows import per_row, pick
+from feint.core.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepFool(Attack):
+    """DeepFool: step to the nearest linearised boundary until the label changes (Moosavi-Dezfooli et al., 2016).
+
+    The paper weighs every candidate class at every step. Here the first step does, and later steps
+    follow the class in the lead. Points are clipped to [0, 1].
+    """
+
+    name = "deepfool"
+    minimises = True
+
+    steps: int = setting(50, "steps at most", least=1)
+    overshoot: float = setting(0.02, "how far past the boundary to aim, as a share of the perturbation")
+    candidates: int = setting(10, "classes considered, the predicted one included", least=2)
+
+    def search(self, run: Run) -> None:
+        ends = self.cross(run, run.images, nearest_rival(run, self.candidates))
+        if run.bounded:
+            run.scores(run.project(ends))
+
+    def cross(self, run: Run, start: Tensor, first: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """For each row, the first point from `start` that is past the boundary.
+
+        `first` is the margin and its gradient at `start`, if they are known.
+        """
+        ends, walk = start.clone(), run.branch()
+        state = walk.state(x=start, start=start, total=torch.zeros_like(start))
+        state.margin, state.gradient = first or walk.probe(start)[1:]
+        for _ in walk.steps(self.steps):
+            gradient = usable(state.x, state.gradient)
+            length = (2 * walk.slack + walk.error / 2 - state.margin).clamp_min(0) / run.norm.dual(gradient)
+            step = per_row(length.nan_to_num(0, 0, 0).to(gradient.dtype), gradient) * run.norm.ascent(gradient)
+            state.total = (state.start + state.total + step).clamp_(0, 1) - state.start
+            state.x = (state.start + (1 + self.overshoot) * state.total).clamp_(0, 1)
+            _, state.margin, state.gradient = walk.probe(state.x)
+            ends[walk.origin] = state.x
+            walk.retire((state.margin > 0) | ~length.isfinite())
+        return ends
+
+
+def nearest_rival(run: Run, candidates: int) -> tuple[Tensor, Tensor]:
+    """The lead and its gradient at the image, for the class whose linearised boundary is nearest."""
+    if run.goal.targeted:
+        return run.probe(run.images)[1:]
+    _, leads, gradients = run.probe(run.images, rivals=run.goal.rivals(run.clean_logits, candidates - 1))
+    steepness = torch.stack([run.norm.dual(usable(run.images, gradient)) for gradient in gradients.unbind(1)], 1)
+    nearest = (-leads / steepness).nan_to_num(torch.inf).argmin(1)
+    return pick(leads, nearest), pick(gradients, nearest)

@@ -1,0 +1,70 @@
+"""The audit as an attack, and `feint.audit`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from feint.auditing.efforts import EFFORTS, EffortName
+from feint.auditing.portfolio import SQUARE, Portfolio
+from feint.core.attack import Attack, setting
+from feint.core.batch import Batch
+from feint.core.chance import guarded
+from feint.core.classifier import as_classifier
+from feint.core.findings import Finding
+from feint.core.job import Job, Worker
+from feint.core.result import Result, Stage
+from feint.core.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(Attack):
+    """All the tactics, each on the images that the others left standing."""
+
+    name = "audit"
+    needs = "scores"
+    can_target = False
+
+    effort: EffortName = setting("standard", "how hard to try")
+
+    def search(self, run: Run) -> None:
+        Portfolio(run).carry_out(EFFORTS[self.effort])
+
+    def findings(self, stages: list[Stage]) -> list[Finding]:
+        by_square = sum(stage.broken for stage in stages if stage.name.startswith(SQUARE))
+        if by_square <= 0.01 * sum(stage.broken for stage in stages):
+            return []
+        return [
+            Finding(
+                "queries-beat-gradients",
+                f"Search without gradients broke {by_square} of the images that gradients had left standing, "
+                "so this model's gradients mislead.",
+                "Images on which it kept ahead got more queries; an attack made for this model may find more.",
+            )
+        ]
+
+
+def audit(
+    model: nn.Module,
+    images: Any,
+    labels: Any = None,
+    *,
+    norm: str = "linf",
+    eps: float | Sequence[float] | None = None,
+    effort: EffortName = "standard",
+    seed: int = 0,
+    grid: bool = False,
+    indices: Any = None,
+    allow_chance: bool = False,
+    device: str | torch.device | None = None,
+) -> Result:
+    """Accuracy under the worst perturbation that feint can find for each image (NCHW, in [0, 1]).
+
+    Without `eps` it looks for the smallest one instead. docs/python.md describes each argument.
+    """
+    worker = Worker(Job.of(Audit(effort=effort), norm, eps, seed=seed, grid=grid), as_classifier(model, device))
+    batch = Batch.of(images, labels, None, indices)
+    spread = batch[:: max(1, len(batch) // 128)]
+    return Result.join(list(guarded(worker, [batch], lambda: [spread], allow=allow_chance)))

@@ -1,0 +1,50 @@
+"""The `feint` command. Exit status: 0 done, 1 below --fail-under, 2 bad input, 3 a fault in feint or the model."""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+import feint
+from feint.cli import attack, audit, demo, listing, report
+from feint.errors import InputError
+
+app = typer.Typer(
+    help="See how an image classifier can be fooled. Start with: feint demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command("demo")(demo.command)
+app.command("audit")(audit.command)
+app.command("attack", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(attack.command)
+app.command("report")(report.command)
+app.command("list")(listing.command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"feint {feint.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(arguments, prog_name="feint", obj=arguments)
+    except (InputError, OSError) as error:
+        print("Error:", "".join(c if c.isprintable() else "?" for c in str(error)), file=sys.stderr)
+        sys.exit(2)
+    except Exception:  # Python's own status for this is 1, which a CI gate would read as a weak model
+        traceback.print_exc()
+        sys.exit(3)

@@ -1,0 +1,79 @@
+"""The arguments that several commands take, and the reading of their values."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from feint.errors import InputError
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="timm:NAME, torchvision:NAME, hf:REPO, file.py:factory or file.pt2.")
+]
+Data = Annotated[
+    str,
+    Argument(
+        metavar="DATA",
+        help="Class folders, a labels CSV, a folder or image without labels, an .npz, "
+        "or mnist, fashion-mnist, cifar10 or imagenet with --root.",
+    ),
+]
+Norm = Annotated[str, Option(help="linf, l2, l1, or l0 (a count of pixels).")]
+Eps = Annotated[
+    str | None,
+    Option(help="The bound on pixels in [0, 1], as 8/255; several as 0,1/255,4/255. Without it: as small as possible."),
+]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The output folder. Default: one named after the run.")]
+FailUnder = Annotated[
+    str | None, Option(metavar="SHARE", help="Exit with status 1 if accuracy at the largest eps is below 0.4 or 40%.")
+]
+SaveImages = Annotated[bool, Option("--save-images", help="Write the examples as PNGs that still fool the model.")]
+Limit = Annotated[int | None, Option(help="Use a seeded sample of this many images.")]
+Seed = Annotated[int, Option(help="For the sample and the attacks.", min=0, max=2**32 - 1, metavar="INTEGER")]
+Root = Annotated[Path | None, Option(metavar="DIR", help="Where a data set given by name is kept.")]
+Weights = Annotated[Path | None, Option(metavar="FILE", help="A state dict or .safetensors file for the model.")]
+Mean = Annotated[str | None, Option(help="The model's normalisation, as 0.485,0.456,0.406.")]
+Std = Annotated[str | None, Option(help="Goes with --mean.")]
+Size = Annotated[str | None, Option(help="Resize images to this, as 224 or HEIGHTxWIDTH.")]
+Classes = Annotated[Path | None, Option(metavar="FILE", help="The model's class names, one per line.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 or mps.")]
+Precision = Annotated[str, Option(help="auto searches in bfloat16 where that is faster and agrees; full never does.")]
+BatchSize = Annotated[int | None, Option(help="Images per pass through the model. Default: measured.")]
+AllowChance = Annotated[bool, Option("--allow-chance", help="Go on even if clean accuracy is no better than guessing.")]
+
+
+def numbers(text: str | None, option: str) -> list[float] | None:
+    """Decimals or fractions, separated by commas."""
+    if text is None:
+        return None
+    if option == "--eps" and re.fullmatch(r"0,0\d+", text.strip()):
+        raise InputError(
+            f"--eps {text} reads as two bounds; write a decimal with a point, as {text.replace(',', '.')}."
+        )
+    try:
+        pairs = [part.partition("/") for part in text.strip("[]() ").split(",")]
+        return [float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1)) for top, slash, bottom in pairs]
+    except (ValueError, ZeroDivisionError, OverflowError) as error:
+        raise InputError(f"{option} takes numbers such as 0.5 or 8/255, separated by commas, not {text!r}.") from error
+
+
+def share(text: str | None, option: str) -> float | None:
+    if text is None:
+        return None
+    try:
+        value = float(Fraction(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1))
+    except (ValueError, ZeroDivisionError):
+        value = -1
+    if not 0 <= value <= 1:
+        raise InputError(f"{option} takes a share from 0 to 1, or a percentage such as 40%, not {text!r}.")
+    return value
+
+
+def height_and_width(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:[x,]([1-9]\d{0,3}))?", text.strip().lower())):
+        raise InputError(f"--size takes a side such as 224, or HEIGHTxWIDTH, below 10,000, not {text!r}.")
+    return int(match[1]), int(match[2] or match[1])

@@ -1,0 +1,38 @@
+"""The options that `audit`, `attack` and `demo` have in common."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    command: Literal["audit", "attack"]
+    arguments: list[str]
+    model: str
+    data: str
+    norm: str = "linf"
+    eps: str | None = None
+    target: str | None = None
+    queries: int | None = None
+    out: Path | None = None
+    fail_under: str | None = None
+    save_images: bool = False
+    limit: int | None = None
+    seed: int = 0
+    root: Path | None = None
+    weights: Path | None = None
+    mean: str | None = None
+    std: str | None = None
+    size: str | None = None
+    classes: Path | None = None
+    device: str = "auto"
+    precision: Any = "auto"
+    batch_size: int | None = None
+    allow_chance: bool = False
+
+    @classmethod
+    def of(cls, command: Literal["audit", "attack"], parameters: dict[str, Any]) -> "Request":
+        """From a command's own parameters, by name."""
+        shared = {name: value for name, value in parameters.items() if name in cls.__dataclass_fields__}
+        return cls(command=command, arguments=parameters["context"].obj, **shared)

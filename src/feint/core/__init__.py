@@ -1,0 +1,1 @@
+"""Models, threats and the machinery that every attack runs on. Needs torch alone."""

@@ -1,0 +1,94 @@
+"""Images with their labels, checked and ready to attack."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.errors import InputError, first_line
+
+ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`indices` are places in the data set. Without `labels` the model's own predictions stand in.
+
+    `errors` says, per image, why it is only a placeholder; it is empty for a real image.
+    """
+
+    images: Tensor
+    indices: Tensor
+    labels: Tensor | None = None
+    targets: Tensor | None = None
+    errors: list[str] | None = None
+
+    @classmethod
+    def of(cls, images: Any, labels: Any = None, targets: Any = None, indices: Any = None) -> "Batch":
+        pixels = as_pixels(images)
+        count = len(pixels)
+        if isinstance(targets, int):
+            targets = [targets] * count
+        return cls(
+            pixels,
+            torch.arange(count) if indices is None else _whole_numbers(indices, count, "indices"),
+            None if labels is None else _whole_numbers(labels, count, "labels"),
+            None if targets is None else _whole_numbers(targets, count, "targets"),
+        )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
+
+    def blocks(self, size: int) -> Iterator["Batch"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+
+def block_size(values_per_image: int, device: torch.device) -> int:
+    """How many images are searched together. It bounds memory, and has no effect on the outcome."""
+    values = 2**22 if device.type == "cpu" else 2**25
+    return max(1, min(values // values_per_image, 4096))
+
+
+def as_pixels(images: Any) -> Tensor:
+    """NCHW floats in [0, 1], in float32 or better."""
+    pixels = _as_tensor(images, "images")
+    if pixels.dim() != 4 or pixels.numel() == 0:
+        raise InputError(f"images must have the shape (N, C, H, W) and not be empty, not {tuple(pixels.shape)}.")
+    if pixels.dtype == torch.uint8:
+        return pixels.float().div_(255)
+    pixels = pixels if pixels.dtype == torch.float64 else pixels.float()
+    low, high = (float(value) for value in pixels.aminmax())
+    if not np.isfinite([low, high]).all():
+        raise InputError("images contain NaN or infinite values.")
+    if low < -ROUNDING or high > 1 + ROUNDING:
+        advice = "divide them by 255" if low >= 0 and high > 16 else "pass the pixels from before standardisation"
+        raise InputError(
+            f"images must lie in [0, 1], but these range from {low:.3g} to {high:.3g}: {advice}, and give the "
+            "statistics as feint.Classifier(model, mean=..., std=...) or as --mean and --std."
+        )
+    return pixels
+
+
+def _as_tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        return torch.from_numpy(np.array(values, order="C"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a tensor or an array of numbers: {first_line(error)}.") from error
+
+
+def _whole_numbers(values: Any, count: int, name: str) -> Tensor:
+    numbers = _as_tensor(values, name).cpu()
+    if numbers.numel() != count:
+        raise InputError(f"{name} must hold one number for each of {count} images, not {tuple(numbers.shape)}.")
+    whole = numbers.reshape(count).long()
+    if (whole != numbers.reshape(count)).any() or (whole < 0).any():
+        raise InputError(f"{name} must be whole numbers, counted from 0.")
+    return whole

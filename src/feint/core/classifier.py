@@ -1,0 +1,123 @@
+"""A model as feint sees it: pixels in [0, 1] go in, one row of scores per image comes out."""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from feint.errors import InputError, first_line
+
+Precision = Literal["auto", "full"]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How an image file becomes the model's input: resized to `resize`, then cropped to `size` at the centre.
+
+    An integer `resize` is the length of the shorter side; a pair is (height, width).
+    """
+
+    channels: int
+    size: tuple[int, int]
+    resize: int | tuple[int, int]
+    interpolation: str = "bilinear"
+
+
+class Classifier(nn.Module):
+    """A network with its normalisation inside, and what is known about its inputs and classes.
+
+    `precision="full"` keeps the search in the model's own number format. `batch_size` fixes how many
+    images go through the model at once; by default that is measured.
+    """
+
+    mean: Tensor | None
+    std: Tensor | None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        class_names: Sequence[str] | None = None,
+        geometry: Geometry | None = None,
+        precision: Precision = "auto",
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        if (mean is None) != (std is None):
+            raise InputError("Give both mean and std, or neither.")
+        if std is not None and not all(value > 0 for value in std):
+            raise InputError(f"Every std must be above 0, not {list(std)}.")
+        if mean is not None and not all(abs(value) <= 1 for value in mean):
+            raise InputError(f"mean and std apply to pixels in [0, 1]; divide both by 255 (mean is {list(mean)}).")
+        if precision not in get_args(Precision):
+            raise InputError(f"precision must be 'auto' or 'full', not {precision!r}.")
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+        self.model = model
+        self.training = model.training
+        self.class_names = None if class_names is None else list(class_names)
+        self.geometry, self.precision, self.batch_size = geometry, precision, batch_size
+        for name, values in (("mean", mean), ("std", std)):
+            statistic = None if values is None else torch.as_tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
+            self.register_buffer(name, statistic, persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        weight = self._first_weight()
+        return torch.device("cpu") if weight is None else weight.device
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        weight = self._first_weight()
+        return None if weight is None else weight.dtype
+
+    def _first_weight(self) -> Tensor | None:
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self._first_weight()
+        if self.mean is not None and self.std is not None:
+            x = (x - self.mean.to(x.device)) / self.std.to(x.device)
+        return scores_in(self.model(x if weight is None else x.to(weight.device, weight.dtype)))
+
+
+def as_classifier(model: nn.Module, device: str | torch.device | None = None) -> Classifier:
+    """The model where it is or, if that is not `device`, a copy there."""
+    classifier = model if isinstance(model, Classifier) else Classifier(model)
+    if device is None or choose_device(device) == classifier.device:
+        return classifier
+    return copy.deepcopy(classifier).to(choose_device(device))
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    """`auto` is CUDA if there is one, then MPS, then the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"The device {name!r} cannot be used here: {first_line(error)}.") from error
+
+
+def scores_in(output: object) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    if hasattr(output, "logits"):
+        return scores_in(output.logits)
+    if isinstance(output, Mapping):
+        keys = [key for key in ("logits", "scores", "out", "output") if key in output] or list(output)
+        if keys and (len(keys) == 1 or keys[0] == "logits"):
+            return scores_in(output[keys[0]])
+        raise InputError(f"The model returns the keys {list(output)}; put its class scores under 'logits'.")
+    if isinstance(output, tuple | list) and output:
+        return scores_in(output[0])
+    raise InputError(f"The model must return class scores as a tensor, not {type(output).__name__}.")

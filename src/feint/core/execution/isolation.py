@@ -1,0 +1,33 @@
+"""Borrowing a user's model and leaving everything as it was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from feint.core.classifier import Classifier
+
+
+@contextmanager
+def borrowed(classifier: Classifier, seed: int) -> Iterator[None]:
+    """Eval mode, gradients allowed, and a seeded generator for any noise inside the model."""
+    # Flags are set directly: `train()` may be overridden with side effects, and exported models forbid it.
+    modes = [(module, module.training) for module in classifier.modules()]
+    device = classifier.device
+    try:
+        for module, _ in modes:
+            module.training = False
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        ):
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

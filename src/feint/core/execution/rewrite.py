@@ -1,0 +1,91 @@
+"""One pass of the user's own model with some of its torch calls replaced as they happen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.core.execution import calls
+from feint.core.execution.calls import Arguments, Keywords
+from feint.core.execution.detours import Bridge, straight_through
+from feint.core.execution.smoothing import smoothed
+from feint.core.execution.weights import FastWeights
+
+
+@dataclass(frozen=True)
+class Path:
+    """The replacements to make. The default makes none."""
+
+    weights: FastWeights | None = None
+    unsquash: bool = False
+    straight_through: bool = False
+    bridge: Bridge | None = None
+
+    @property
+    def reduced(self) -> bool:
+        return self.weights is not None and self.weights.reduced
+
+
+def run_on_path(model: nn.Module, x: Tensor, path: Path, smoothing: Tensor | None = None) -> tuple[Tensor, bool]:
+    """The model's scores, and whether they were taken from before its final softmax or sigmoid."""
+    rewrite = _Rewrite(path, x, smoothing)
+    # The copy protects x from a model that works in place, and `clone` records it in the graph.
+    x = x.clone()
+    if path.reduced:
+        with torch.autocast(x.device.type, torch.bfloat16), rewrite:
+            scores = model(x)
+    else:
+        with rewrite:
+            scores = model(x)
+    if rewrite.awaiting_norm:
+        raise calls.CallError("the model skipped a batch norm that was folded into its convolution")
+    if rewrite.squashed is not None and rewrite.squashed.numel() == scores.numel():
+        return rewrite.squashed.reshape(scores.shape), True
+    return scores, False
+
+
+class _Rewrite(calls.Interceptor):
+    def __init__(self, path: Path, x: Tensor, smoothing: Tensor | None) -> None:
+        super().__init__()
+        self.path, self.x, self.smoothing = path, x, smoothing
+        self.layers = path.weights.layers if path.weights else {}
+        self.bridge = path.bridge if x.requires_grad else None
+        self.through = path.straight_through and x.requires_grad
+        self.awaiting_norm: dict[int, Tensor] = {}
+        self.squashed: Tensor | None = None
+
+    def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        if self.through and not torch.is_grad_enabled() and name != "_set_grad_enabled":
+            with torch.enable_grad():
+                return self.handle(name, function, args, kwargs)
+        if self.bridge is not None and name in calls.ENTRIES:
+            args, self.bridge = (self.bridge.attach(args[0], self.x), *args[1:]), None
+        if name in calls.LAYERS and len(args) >= 3 and id(args[1]) in self.layers:
+            return self._layer(function, args, kwargs)
+        if name == "batch_norm" and args and self.awaiting_norm.pop(id(args[0]), None) is not None:
+            return args[0]
+        if name == "view" and self.layers and not args[0].is_contiguous() and not isinstance(args[-1], torch.dtype):
+            return args[0].reshape(*args[1:], *kwargs.values())  # channels last cannot be viewed flat
+        if self.path.unsquash and name in calls.SQUASHES:
+            self.squashed = calls.argument(args, kwargs, 0, "input")
+        if self.smoothing is not None and name.rstrip("_") in calls.KINKS:
+            return smoothed(name, function, args, kwargs, self.smoothing)
+        if self.through:
+            return straight_through(name, function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _layer(self, function: Callable[..., Tensor], args: Arguments, kwargs: Keywords) -> Tensor:
+        fast = self.layers[id(args[1])]
+        if args[2] is not fast.original_bias:
+            return function(*args, **kwargs)
+        x = args[0].to(fast.weight.dtype)
+        if self.path.reduced and x.dtype != torch.bfloat16:
+            with torch.autocast(x.device.type, enabled=False):
+                result = function(x, fast.weight, fast.bias, *args[3:], **kwargs)
+        else:
+            result = function(x, fast.weight, fast.bias, *args[3:], **kwargs)
+        if fast.folded:
+            self.awaiting_norm[id(result)] = result
+        return result

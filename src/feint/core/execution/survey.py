@@ -1,0 +1,90 @@
+"""A first look at a model, on two images: how to read it, and what would mislead an attack."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.core.classifier import Classifier
+from feint.core.execution.anatomy import Anatomy
+from feint.core.execution.calls import CallError
+from feint.core.execution.outputs import Reading, as_table
+from feint.errors import InputError, ModelError, first_line
+
+
+@dataclass(frozen=True)
+class Survey:
+    images: Tensor
+    anatomy: Anatomy
+    reading: Reading
+    logits: Tensor
+    squash: str | None
+    connected: bool  # autograd links the scores to the image
+    noisy: bool
+    constant: bool
+    passes: int
+
+
+def survey(classifier: Classifier, images: Tensor) -> Survey:
+    passes = 0
+
+    def table(x: Tensor) -> Tensor:
+        nonlocal passes
+        scores = classifier(x.clone())
+        passes += len(x)
+        return as_table(scores, len(x))
+
+    generator_state = torch.get_rng_state()
+    try:
+        first = table(images)
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, AssertionError) as error:
+        shape = " x ".join(map(str, images.shape[1:]))
+        raise ModelError(f"The model fails on images of {shape} (C x H x W): {first_line(error)}.") from error
+    draws_numbers = not torch.equal(generator_state, torch.get_rng_state())
+
+    anatomy, scores, connected = _watch(classifier, images)
+    passes += len(images)
+    watched = as_table(scores, len(images))
+    # Kernels may differ when gradients are on, so only plain repeats can prove noise.
+    repeats = 8 if draws_numbers else int(not _same(first, watched))
+    noisy = any(not _same(first, table(images)) for _ in range(repeats))
+
+    squash = None
+    if anatomy.squash is not None and anatomy.squash[1].numel() == watched.numel():
+        squash = (
+            anatomy.squash[0]
+            if _same(as_table(anatomy.squash[1].detach().view_as(scores), len(images)), watched)
+            else None
+        )
+    anatomy.squash = None
+
+    noise = torch.rand(4, *images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images)
+    reading = Reading.of(first, squash, lambda: table(1e4 * torch.cat([noise - 0.5, 0.5 - noise])))
+    # A saturated softmax gives equal rows too, but has been seen to depend on its input.
+    constant = squash is None and bool((first == first[0]).all())
+    constant = constant and bool((table(torch.stack([noise[0], 0 * noise[0], noise[0] ** 0])) == first[0]).all())
+    return Survey(images, anatomy, reading, reading.logits(first), squash, connected, noisy, constant, passes)
+
+
+def _watch(classifier: Classifier, images: Tensor) -> tuple[Anatomy, Tensor, bool]:
+    for differentiable in (True, False):
+        anatomy = Anatomy(classifier, len(images))
+        try:
+            with torch.set_grad_enabled(differentiable):
+                x = images.clone().requires_grad_(differentiable).clone()
+                with anatomy:
+                    scores = classifier(x)
+        except CallError:
+            if not differentiable:
+                raise
+        else:
+            break
+    anatomy.conclude()
+    return anatomy, scores.detach(), scores.requires_grad
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    tolerance = 1e-6 * float(a.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)

@@ -1,0 +1,15 @@
+"""What feint noticed about a model or a run, why it matters, and what was done about it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`code` is stable, and is the finding's heading in docs/warnings.md."""
+
+    code: str
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"

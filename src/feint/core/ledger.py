@@ -1,0 +1,178 @@
+"""The books of one search: passes spent and the best point found, per image."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from feint.core.batch import ROUNDING
+from feint.core.execution.evaluator import Evaluator
+from feint.core.losses import Goal, is_valid, margin
+from feint.core.rows import occurrence, top_of_group, where_true
+from feint.core.threat import Threat
+
+Stop = Literal["first", "smallest", "strongest"]
+
+
+class Best:
+    """Per image, the point of highest merit offered so far, and the stage that offered it."""
+
+    def __init__(self, images: Tensor, like: Tensor) -> None:
+        self.points = torch.empty_like(images)
+        self.merit = torch.full_like(like, -torch.inf)
+        self.stage = torch.zeros_like(like, dtype=torch.long)
+
+    @property
+    def held(self) -> Tensor:
+        return self.merit > -torch.inf
+
+    def offer(self, owners: Tensor, x: Tensor, merit: Tensor, eligible: Tensor, stage: Tensor | int) -> Tensor:
+        """Returns the rows that were taken."""
+        merit = merit.to(self.merit.dtype)
+        rows = where_true(eligible & (merit > self.merit[owners]))
+        if len(rows) > 0:
+            rows = rows[top_of_group(owners[rows], merit[rows])]
+            taken = owners[rows]
+            self.points[taken], self.merit[taken] = x[rows], merit[rows]
+            self.stage[taken] = stage if isinstance(stage, int) else stage[rows]
+        return rows
+
+
+class Ledger:
+    """`owners` gives the image that each row of `x` belongs to; an image may own several rows.
+
+    Only `checked` holds successes: points that the user's own model has got wrong. Under the rules
+    `smallest` and `strongest`, points wait in `likely` and `doubtful` until the search ends.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, images: Tensor, clean_logits: Tensor, goal: Goal, threat: Threat, stop: Stop
+    ) -> None:
+        self.evaluator, self.images, self.clean_logits = evaluator, images, clean_logits
+        self.goal, self.threat, self.stop = goal, threat, stop
+        self.slack = evaluator.slack(clean_logits)
+        self.checked, self.likely, self.doubtful = (Best(images, self.slack) for _ in range(3))
+        self.forward, self.backward, self.checks = (torch.zeros_like(goal.classes) for _ in range(3))
+        self.prediction = clean_logits.argmax(1)
+        self.done, self.firm, self.faulty, self.sighted = (
+            torch.zeros_like(self.slack, dtype=torch.bool) for _ in range(4)
+        )
+        self.highest_margin = torch.full_like(self.slack, -torch.inf)
+        self.lowest_margin = torch.full_like(self.slack, torch.inf)
+        self.stages = [""]
+        self.stage_costs: dict[str, tuple[int, float]] = {}
+        self.stage = 0
+
+    @property
+    def distance(self) -> Tensor:
+        """Under `smallest`: the size of the least perturbation that surely succeeds; inf if there is none."""
+        return -torch.maximum(self.checked.merit, self.likely.merit)
+
+    def finished(self, owners: Tensor) -> Tensor:
+        if self.threat.queries is None:
+            return self.done[owners]
+        return (self.done | (self.forward + self.evaluator.search_draws > self.threat.queries))[owners]
+
+    def admit(self, owners: Tensor, draws: int) -> Tensor:
+        """The rows that may go through the model: their image is not done and can pay for them."""
+        live = ~self.done[owners]
+        if self.threat.queries is None:
+            return live
+        return live & (self.forward[owners] + (occurrence(owners) + 1) * draws <= self.threat.queries)
+
+    def charge(self, counter: Tensor, owners: Tensor, passes: int) -> None:
+        counter.index_add_(0, owners, torch.ones_like(owners), alpha=passes)
+
+    def add_cost(self, stage: str, passes: int, seconds: float) -> None:
+        before = self.stage_costs.get(stage, (0, 0.0))
+        self.stage_costs[stage] = before[0] + passes, before[1] + seconds
+
+    def note_gradients(self, owners: Tensor, gradients: Tensor) -> None:
+        if not self.sighted[owners].all():
+            self.sighted[owners[gradients.flatten(1).any(1)]] = True
+
+    def record(self, owners: Tensor, x: Tensor, logits: Tensor, loss: Tensor | None, error: float) -> None:
+        """Take note of a search pass, whose margins may be off by `error`."""
+        goal = self.goal[owners]
+        margins = margin(logits, goal)
+        if not (valid := is_valid(logits)).all():
+            self.faulty[owners[~valid]] = True
+            owners, x, logits, margins, goal = owners[valid], x[valid], logits[valid], margins[valid], goal[valid]
+            loss = None if loss is None else loss[valid]
+        record_high = margins > self.highest_margin[owners]
+        self.highest_margin.scatter_reduce_(0, owners, margins, "amax")
+        self.lowest_margin.scatter_reduce_(0, owners, margins, "amin")
+
+        if self.stop == "strongest":
+            # A success outranks any failure, whatever the loss says.
+            merit, allowed = margins if loss is None else loss, self._allowed(owners, x)[0]
+            self.likely.offer(owners, x, merit, allowed & (margins > error), self.stage)
+            self.doubtful.offer(owners, x, merit, allowed, self.stage)
+            return
+        if self.stop == "first" and self.threat.queries is None:
+            promising = (margins > 0) | (record_high & (margins >= -error))
+        else:
+            promising = margins >= 0
+        if not promising.any():
+            return
+        owners, x, margins = owners[promising], x[promising], margins[promising]
+        allowed, size = self._allowed(owners, x)
+        if self.stop == "smallest":
+            self.likely.offer(owners, x, -size, allowed & (margins > error + self.slack[owners]), self.stage)
+            self.doubtful.offer(owners, x, -size, allowed & goal[promising].reached(logits[promising]), self.stage)
+        elif len(rows := where_true(allowed)) > 0:
+            rows = rows[top_of_group(owners[rows], margins[rows])]
+            self._check_in_passing(owners[rows], x[rows])
+
+    def _check_in_passing(self, owners: Tensor, x: Tensor) -> None:
+        self.check(owners, x, self.stage)
+        # A check that does not end the search has told the attacker something, so it is a query.
+        draws = self.evaluator.verdict_draws
+        queries = ~self.done[owners] & (self.forward[owners] + draws <= (self.threat.queries or 2**62))
+        self.charge(self.forward, owners[queries], draws)
+        self.charge(self.checks, owners[~queries], draws)
+
+    def check(self, owners: Tensor, x: Tensor, stage: Tensor | int) -> Tensor:
+        """Put x to the user's own model and keep the successes. The caller charges for it."""
+        logits, goal = self.evaluator.exact(x), self.goal[owners]
+        margins = margin(logits, goal)
+        allowed, size = self._allowed(owners, x)
+        success = goal.reached(logits) & allowed
+        firm = success & (margins > self.slack[owners])
+        # A success by less than the slack counts, but gives way to a firm one that is a little larger.
+        merit = -size * torch.where(firm, 1, 1.25) if self.stop == "smallest" else margins
+        rows = self.checked.offer(owners, x, merit, success, stage)
+        self.prediction[owners[rows]], self.firm[owners[rows]] = logits[rows].argmax(1), firm[rows]
+        if self.stop == "first":
+            self.done[owners[firm]] = True
+        return logits
+
+    def close(self) -> None:
+        """Check the points that are still waiting."""
+        if self.stop == "smallest":
+            for waiting in (self.doubtful, self.likely):
+                self._check_last(waiting, waiting.merit > self.checked.merit)
+        elif self.stop == "strongest":
+            self._check_last(self.likely, self.likely.held)
+            self._check_last(self.doubtful, self.doubtful.held & ~self.checked.held)
+        if self.evaluator.survey.noisy:  # a narrow win was picked from many tries, so it must win again
+            narrow = self.checked.held & ~self.firm
+            self.checked.merit[narrow] = -torch.inf
+            self._check_last(self.checked, narrow)
+
+    def _check_last(self, source: Best, wanted: Tensor) -> None:
+        if len(owners := where_true(wanted)) > 0:
+            self.check(owners, source.points[owners], source.stage[owners])
+            self.charge(self.checks, owners, self.evaluator.verdict_draws)
+
+    def _allowed(self, owners: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each point is inside the threat, and the size of its perturbation."""
+        size = self.threat.norm.size(x - self.images[owners])
+        flat = x.flatten(1)
+        allowed = (flat.amin(1) >= -ROUNDING) & (flat.amax(1) <= 1 + ROUNDING)
+        return allowed if self.threat.eps is None else allowed & within(size, self.threat.eps), size
+
+
+def within(size: Tensor, eps: Tensor | float) -> Tensor:
+    """`size <= eps`, but for the rounding of adding a perturbation to a pixel."""
+    return size <= eps * (1 + 4e-6) + 2e-7

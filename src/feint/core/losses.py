@@ -1,0 +1,73 @@
+"""Scores of an attack's progress. Higher is better for the attacker, targeted or not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Per image, the class to leave (untargeted) or to reach (targeted)."""
+
+    classes: Tensor
+    targeted: bool
+    temperature: Tensor
+
+    @classmethod
+    def of(cls, clean_logits: Tensor, labels: Tensor, targets: Tensor | None) -> "Goal":
+        # Ordinary logits keep a temperature of 1; huge or tiny ones are brought into that range.
+        spread = (clean_logits.amax(1) - clean_logits.amin(1)).nan_to_num(1, 1).clamp_min(1e-30)
+        return cls(labels if targets is None else targets, targets is not None, spread / spread.clamp(0.5, 60))
+
+    def __getitem__(self, rows: Tensor | slice) -> "Goal":
+        return Goal(self.classes[rows], self.targeted, self.temperature[rows])
+
+    def reached(self, logits: Tensor) -> Tensor:
+        return ((logits.argmax(1) == self.classes) == self.targeted) & is_valid(logits)
+
+    def others(self, logits: Tensor) -> Tensor:
+        """The logits with the goal's class ruled out."""
+        return logits.scatter(1, self.classes[:, None], -torch.inf)
+
+    def rivals(self, logits: Tensor, count: int) -> Tensor:
+        """The other classes with the highest logits, best first: (N, at most count)."""
+        return self.others(logits).topk(min(count, logits.shape[1] - 1)).indices
+
+    def lead(self, logits: Tensor, other: Tensor) -> Tensor:
+        """How far the attacker's side is ahead, with `other` (N, R) set against the goal's class."""
+        own = logits.gather(1, self.classes[:, None])
+        return own - other if self.targeted else other - own
+
+
+Loss = Callable[[Tensor, Goal], Tensor]
+LossName = Literal["ce", "margin", "dlr"]
+
+
+def is_valid(logits: Tensor) -> Tensor:
+    """False for rows with NaN or +inf. A class that is masked with -inf is fine."""
+    return logits.amax(1).isfinite()
+
+
+def margin(logits: Tensor, goal: Goal) -> Tensor:
+    """Positive once the attack has succeeded. Its direction does not depend on the logits' scale."""
+    return goal.lead(logits, goal.others(logits).max(1, keepdim=True).values).squeeze(1)
+
+
+def cross_entropy(logits: Tensor, goal: Goal) -> Tensor:
+    """Cross-entropy as log-odds: the same gradient direction, but it does not vanish when p rounds to 1."""
+    logits = logits / goal.temperature[:, None]
+    return goal.lead(logits, goal.others(logits).logsumexp(1, keepdim=True)).squeeze(1)
+
+
+def logit_ratio(logits: Tensor, goal: Goal) -> Tensor:
+    """The DLR loss of Croce and Hein (2020). It needs four classes; with fewer it is the margin."""
+    if logits.shape[1] < 4:
+        return margin(logits, goal)
+    top = logits.topk(4).values
+    return margin(logits, goal) / (top[:, 0] - (top[:, 2:].mean(1) if goal.targeted else top[:, 2])).clamp_min(1e-30)
+
+
+LOSSES: dict[LossName, Loss] = {"ce": cross_entropy, "margin": margin, "dlr": logit_ratio}

@@ -1,0 +1,142 @@
+"""What a search found, image by image."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from feint.core.findings import Finding
+from feint.core.ledger import within
+
+
+class Status(StrEnum):
+    MISCLASSIFIED = "misclassified"  # the attack's goal held before any change
+    BROKEN = "broken"
+    SURVIVED = "survived"
+    ERROR = "error"  # could not be judged; never counted as robust
+    SKIPPED = "skipped"  # its target is its own label
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One part of a search: the images for which it found the example, and what it cost."""
+
+    name: str
+    broken: int
+    passes: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Tensors and the lists `status`, `found_by` and `errors` have one entry per image."""
+
+    adversarial: Tensor  # the input where nothing was found
+    status: list[Status]
+    distance: Tensor  # 0 where misclassified, inf where nothing was found
+    image_size: Tensor  # the norm of the image itself
+    labels: Tensor
+    clean_prediction: Tensor  # -1 where the model gave none
+    prediction: Tensor  # on `adversarial`
+    queries: Tensor  # forward passes of the search
+    gradients: Tensor  # backward passes of the search
+    checks: Tensor  # the clean and the final passes on the user's own model
+    found_by: list[str]
+    errors: list[str]  # why an image has the status `error`
+    pixels: Tensor  # with grid=True: the examples as uint8
+    grid_distance: Tensor  # the size of their perturbations; inf where no 8-bit example was found
+
+    eps: tuple[float, ...] = ()
+    stages: list[Stage] = dataclasses.field(default_factory=list)
+    warnings: list[Finding] = dataclasses.field(default_factory=list)
+    forward_passes: int = 0  # in all, with the few that size up the model
+    backward_passes: int = 0
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(images={len(self)}, clean_accuracy={self.clean_accuracy:.4g}, "
+            f"robust_accuracy={self.robust_accuracy:.4g}, warnings={[finding.code for finding in self.warnings]})"
+        )
+
+    def has(self, *statuses: Status) -> Tensor:
+        return torch.tensor([status in statuses for status in self.status], device=self.labels.device)
+
+    @property
+    def success(self) -> Tensor:
+        """Where the model's answer on `adversarial` is the one that the attacker wants."""
+        return self.has(Status.BROKEN, Status.MISCLASSIFIED)
+
+    @property
+    def success_rate(self) -> float:
+        """The share broken, among the images that were not at the goal already."""
+        attacked = int(self.has(Status.BROKEN, Status.SURVIVED, Status.ERROR).sum())
+        return int(self.has(Status.BROKEN).sum()) / attacked if attacked else math.nan
+
+    @property
+    def correct(self) -> Tensor:
+        return self.clean_prediction == self.labels
+
+    @property
+    def clean_accuracy(self) -> float:
+        return int(self.correct.sum()) / len(self)
+
+    def standing(self, eps: float = math.inf) -> Tensor:
+        """The images that are classified correctly and have no known example within eps."""
+        fallen = self.has(Status.BROKEN) & within(self.distance, eps) & (eps > 0)
+        return self.correct & ~fallen & ~(self.has(Status.ERROR) & (eps > 0))
+
+    def accuracy_at(self, eps: float) -> float:
+        return int(self.standing(eps).sum()) / len(self)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """Accuracy under the worst case found per image, at the largest eps. An upper bound."""
+        return self.accuracy_at(self.eps[-1] if self.eps else math.inf)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `robust_accuracy` that comes from having only a sample of images."""
+        return wilson_interval(self.robust_accuracy, len(self))
+
+    @property
+    def median_distance(self) -> float:
+        """Over the images that were attacked; a survivor counts as infinitely far."""
+        distances = self.distance[self.has(Status.BROKEN, Status.SURVIVED)].sort().values.tolist()
+        return (distances[(len(distances) - 1) // 2] + distances[len(distances) // 2]) / 2 if distances else math.nan
+
+    @property
+    def rho_adv(self) -> float:
+        """The mean of |r| / |x| over the broken images (Moosavi-Dezfooli et al., 2016)."""
+        counted = self.has(Status.BROKEN) & (self.image_size > 0)
+        return float((self.distance / self.image_size)[counted].mean())
+
+    def without_images(self) -> "Result":
+        blank = torch.empty(len(self), 0)
+        return dataclasses.replace(self, adversarial=blank, pixels=blank)
+
+    @classmethod
+    def join(cls, parts: Sequence["Result"]) -> "Result":
+        """The per-image fields of all the parts, with the last part's totals."""
+        joined: dict[str, object] = {}
+        for field in dataclasses.fields(cls):
+            if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+                values = [getattr(part, field.name) for part in parts]
+                is_tensor = isinstance(values[0], Tensor)
+                joined[field.name] = torch.cat(values) if is_tensor else [item for part in values for item in part]
+        return dataclasses.replace(parts[-1], **joined)  # type: ignore[arg-type]
+
+
+def wilson_interval(share: float, count: int, confidence: float = 0.95) -> tuple[float, float]:
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    centre = share + z * z / (2 * count)
+    reach = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
+    low, high = ((centre + sign * reach) / (1 + z * z / count) for sign in (-1, 1))
+    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)

@@ -1,0 +1,256 @@
+"""An attack's only way to the model and to randomness."""
+
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from feint.core import random
+from feint.core.ledger import Ledger, within
+from feint.core.losses import LOSSES, LossName, margin
+from feint.core.rows import occurrence, per_row, spread_over, where_true
+
+
+class State:
+    """Tensors with one row per row of a run. Rows leave them all together."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        vars(self).update(tensors)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+        def __setattr__(self, name: str, value: Tensor) -> None: ...
+
+    def select(self, rows: Tensor) -> dict[str, Tensor]:
+        return {name: tensor[rows] for name, tensor in vars(self).items()}
+
+
+class Probe(NamedTuple):
+    logits: Tensor
+    loss: Tensor
+    gradient: Tensor
+
+
+class Run:
+    """A set of rows, each a search on one image.
+
+    Every point that is shown to the model is counted and, if it is a success, remembered. Rows
+    whose image is finished no longer reach the model, and leave at the next turn of `steps`.
+    """
+
+    def __init__(self, ledger: Ledger, rows: State, *, precise: bool = False, trial: bool = False) -> None:
+        self._ledger, self._rows, self._trial, self.precise = ledger, rows, trial, precise
+        self._states = weakref.WeakSet([rows])
+        self.norm, self.goal = ledger.threat.norm, ledger.goal[rows.owners]
+        self.bounded = trial or ledger.threat.eps is not None
+
+    @classmethod
+    def start(cls, ledger: Ledger, keys: Tensor) -> "Run":
+        images, owners = ledger.images, torch.arange(len(keys), device=keys.device)
+        eps = images.new_full((len(keys), 1, 1, 1), torch.inf if ledger.threat.eps is None else ledger.threat.eps)
+        retired = torch.zeros_like(ledger.done)
+        return cls(ledger, State(owners=owners, origin=owners, images=images, eps=eps, keys=keys, retired=retired))
+
+    def __len__(self) -> int:
+        return len(self._rows.owners)
+
+    @property
+    def images(self) -> Tensor:
+        return self._rows.images
+
+    @property
+    def eps(self) -> Tensor:
+        """The bound, shaped (N, 1, 1, 1); inf when the aim is the smallest perturbation."""
+        return self._rows.eps
+
+    @property
+    def origin(self) -> Tensor:
+        """For each row of a branch, the row of the parent that it came from."""
+        return self._rows.origin
+
+    @property
+    def clean_logits(self) -> Tensor:
+        return self._ledger.clean_logits[self._rows.owners]
+
+    @property
+    def slack(self) -> Tensor:
+        """The exact margin above which a success holds whatever the batch."""
+        return self._ledger.slack[self._rows.owners]
+
+    @property
+    def error(self) -> float:
+        """How far this run's margins may be from the exact ones: 0 unless it searches in bfloat16."""
+        return self._ledger.evaluator.error(self.precise)
+
+    @property
+    def distance(self) -> Tensor:
+        """When minimising: the size of each image's least sure success so far, or inf."""
+        return self._ledger.distance[self._rows.owners].to(self.images.dtype)
+
+    def closest(self) -> Tensor:
+        """When minimising: that success, or the image where there is none."""
+        ledger, owners = self._ledger, self._rows.owners
+        x = self.images
+        for best in (ledger.likely, ledger.checked):
+            is_best = best.held & (best.merit == -ledger.distance)
+            x = torch.where(per_row(is_best[owners], x), best.points[owners], x)
+        return x
+
+    # Rows
+
+    def state(self, **tensors: Tensor) -> State:
+        state = State(**tensors)
+        self._states.add(state)
+        return state
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Count to `count`, dropping finished rows before each step and at the end."""
+        for step in range(count):
+            if not self.prune():
+                return
+            yield step
+        self.prune()
+
+    def prune(self) -> bool:
+        """Drop the finished rows from every state. Returns whether any are left."""
+        rows = self._rows
+        gone = rows.retired | self._ledger.finished(rows.owners)
+        if self._trial:
+            gone |= within(self.distance, rows.eps.flatten())
+        if gone.any():
+            kept = where_true(~gone)
+            for state in self._states:
+                vars(state).update(state.select(kept))
+            self.goal = self.goal[kept]
+        return len(self) > 0
+
+    def retire(self, mask: Tensor) -> None:
+        """These rows have nothing more to try in this run."""
+        self._rows.retired = self._rows.retired | mask
+
+    def branch(self, rows: Tensor | None = None, *, eps: Tensor | None = None, precise: bool | None = None) -> "Run":
+        """A run on some rows (a mask, or indices that may repeat), with random streams of its own.
+
+        With `eps`, one bound per row of the branch, a row ends once its image has a success that
+        small. `precise` keeps its passes in the model's own number format.
+        """
+        parent = self._rows
+        if rows is None:
+            rows = torch.arange(len(self), device=parent.owners.device)
+        elif rows.dtype == torch.bool:
+            rows = where_true(rows)
+        child = State(**parent.select(rows))
+        child.origin, child.keys = rows, random.derive(child.keys, occurrence(rows) + 2)
+        parent.keys = parent.keys.index_put((rows,), random.derive(parent.keys[rows], 1))
+        if eps is not None:
+            child.eps = per_row(eps, child.images).to(child.images.dtype)
+        precise = self.precise if precise is None else precise
+        return Run(self._ledger, child, precise=precise, trial=self._trial or eps is not None)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Credit the passes spent and the examples found in this block to `name`."""
+        ledger, evaluator = self._ledger, self._ledger.evaluator
+        if name not in ledger.stages:
+            ledger.stages.append(name)
+        outer, ledger.stage = ledger.stage, ledger.stages.index(name)
+        passes, start = evaluator.forward_passes + evaluator.backward_passes, time.perf_counter()
+        ledger.add_cost(name, 0, 0.0)
+        yield
+        ledger.stage = outer
+        passes, seconds = evaluator.forward_passes + evaluator.backward_passes - passes, time.perf_counter() - start
+        ledger.add_cost(name, passes, seconds)
+        if outer:
+            ledger.add_cost(ledger.stages[outer], -passes, -seconds)
+
+    # Randomness and geometry
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Draws in (0, 1), of shape (N, *shape)."""
+        self._rows.keys = random.derive(self._rows.keys, 0)
+        return random.uniform(self._rows.keys, shape, self.images.dtype)
+
+    def random_point(self) -> Tensor:
+        return self.project(self.images + self.norm.sample(self.uniform(*self.images.shape[1:]), self.eps))
+
+    def project(self, x: Tensor, eps: Tensor | None = None) -> Tensor:
+        if eps is None and not self.bounded:
+            return x.clamp(0, 1)
+        return self.norm.project(self.images, x, self.eps if eps is None else per_row(eps, x))
+
+    # The model
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Logits at x. A row that is finished or out of budget gets its clean logits."""
+        ledger, evaluator = self._ledger, self._ledger.evaluator
+        live, owners, points = self._admit(x, evaluator.search_draws)
+        if len(owners) == 0:
+            return self.clean_logits
+        logits = evaluator.scores(points, self.precise)
+        ledger.record(owners, points, logits, None, evaluator.error(self.precise))
+        return logits if live is None else spread_over(live, logits, self.clean_logits)
+
+    def margin(self, x: Tensor) -> Tensor:
+        """Positive where x is a success."""
+        return margin(self.scores(x), self.goal).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+    def exact_margin(self, x: Tensor) -> Tensor:
+        """The margin on the user's own model, which settles a point without a later check."""
+        live, owners, points = self._admit(x, self._ledger.evaluator.verdict_draws)
+        logits = self._ledger.check(owners, points, self._ledger.stage) if len(owners) else self.clean_logits[:0]
+        return margin(logits if live is None else spread_over(live, logits, self.clean_logits), self.goal)
+
+    def gradient(self, x: Tensor, loss: LossName = "margin") -> Tensor:
+        return self.probe(x, loss).gradient
+
+    def probe(
+        self, x: Tensor, loss: LossName = "margin", *, rivals: Tensor | None = None, smoothing: Tensor | None = None
+    ) -> Probe:
+        """Logits, loss and its gradient at x.
+
+        With `rivals` the loss is the lead of that class over the goal's; (N, R) rivals give R losses
+        and R gradients from one forward pass. `smoothing` is a width per row for the backward pass.
+        """
+        ledger, evaluator = self._ledger, self._ledger.evaluator
+        live, owners, points = self._admit(x, evaluator.search_draws)
+        table = None if rivals is None else rivals[:, None] if rivals.dim() == 1 else rivals
+        columns, goal = 1 if table is None else table.shape[1], self.goal
+        if live is not None:
+            goal, table = goal[live], None if table is None else table[live]
+            smoothing = None if smoothing is None else smoothing[live]
+
+        def objective(logits: Tensor, rows: slice) -> Tensor:
+            if table is None:
+                return LOSSES[loss](logits, goal[rows])[:, None]
+            return goal[rows].lead(logits, logits.gather(1, table[rows]))
+
+        if len(owners) > 0:
+            logits, values, gradients = evaluator.gradients(points, objective, smoothing, self.precise)
+            ledger.charge(ledger.backward, owners, columns * evaluator.search_draws)
+            ledger.note_gradients(owners, gradients)
+            ledger.record(owners, points, logits, values[:, 0], evaluator.error(self.precise))
+        if live is not None or len(owners) == 0:
+            blank = self.clean_logits
+            blanks = blank, blank.new_full((len(x), columns), -torch.inf), x.new_zeros(len(x), columns, *x.shape[1:])
+            if live is None or len(owners) == 0:
+                logits, values, gradients = blanks
+            else:
+                logits, values, gradients = map(spread_over, [live] * 3, (logits, values, gradients), blanks)
+        if rivals is None or rivals.dim() == 1:
+            values, gradients = values[:, 0], gradients[:, 0]
+        return Probe(logits, values, gradients)
+
+    def _admit(self, x: Tensor, draws: int) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Charge for the rows that may be evaluated: their mask (None for all), owners and points."""
+        if x.shape != self.images.shape:
+            raise ValueError(f"x has the shape {tuple(x.shape)}, not {tuple(self.images.shape)}: keep it in `state`")
+        ledger, owners = self._ledger, self._rows.owners
+        live = ledger.admit(owners, draws) & ~self._rows.retired
+        mask, owners, x = (None, owners, x) if live.all() else (live, owners[live], x[live])
+        ledger.charge(ledger.forward, owners, draws)
+        return mask, owners, x

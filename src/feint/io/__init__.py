@@ -1,0 +1,1 @@
+"""Models, data sets and results, from and to files."""

@@ -1,0 +1,109 @@
+"""From the labels that people write (numbers, names, synsets) to a model's class numbers."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+
+from feint.errors import InputError
+
+SYNSET = re.compile(r"n\d{8}")
+NUMBER = re.compile(r"-?\d+([.,]0*)?", re.ASCII)
+
+
+def imagenet_names(subset: str = "imagenet-1k") -> list[str]:
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    return [info.index_to_description(index) for index in range(info.num_classes())]
+
+
+def _key(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+class ClassMap:
+    """`count` is called only if the number of the model's classes matters and it has no `names`."""
+
+    def __init__(self, names: Sequence[str] | None, count: Callable[[], int]) -> None:
+        self.names = None if names is None else list(names)
+        self._count = count
+
+    @cached_property
+    def count(self) -> int:
+        return self._count() if self.names is None else len(self.names)
+
+    def resolve(self, labels: Iterable[str], where: Callable[[str], str]) -> dict[str, int]:
+        """The class of each distinct label. `where` describes a label's place, for the error message."""
+        distinct = list(dict.fromkeys(labels))
+        own_names = {_key(name) for name in self.names or ()}
+        if all(NUMBER.fullmatch(label) for label in distinct) and not own_names.issuperset(map(_key, distinct)):
+            return {label: self._numbered(label, where) for label in distinct}
+        if self.names is None and self.count == 1000:
+            guess = ClassMap(imagenet_names(), self._count)
+            if all(guess._matches(label) for label in distinct):
+                self.names = guess.names
+        if self.names is None:
+            return self._by_order(distinct)
+        return {label: self._named(label, where) for label in distinct}
+
+    def _numbered(self, label: str, where: Callable[[str], str]) -> int:
+        number = int(re.split("[.,]", label)[0])
+        if not 0 <= number < self.count:
+            known = f"the model's classes are numbered 0 to {self.count - 1}"
+            raise InputError(f"{where(label)} is class {number}, but {known}.")
+        return number
+
+    def _named(self, label: str, where: Callable[[str], str]) -> int:
+        matches = sorted(self._matches(label))
+        if not matches and NUMBER.fullmatch(label):
+            return self._numbered(label, where)
+        if not matches:
+            assert self.names is not None
+            raise InputError(
+                f"{where(label)} names the class {label!r}, which the model does not have (its classes begin "
+                f"{'; '.join(self.names[:3])}); use its names or numbers, or give --classes."
+            )
+        if len(matches) > 1:
+            raise InputError(f"{where(label)} names {label!r}, which could be class {matches}; use the number.")
+        return matches[0]
+
+    def _by_order(self, labels: list[str]) -> dict[str, int]:
+        """A model without names is taken to be trained on these classes, sorted as torchvision's ImageFolder does."""
+        if len(labels) != self.count or len(set(map(_key, labels))) != len(labels):
+            raise InputError(
+                f"The data names {len(labels)} classes, but the model has {self.count} and no names for them; "
+                "give --classes FILE with one name per line, or label the images by number."
+            )
+        self.names = sorted(labels)
+        return {name: number for number, name in enumerate(self.names)}
+
+    def _matches(self, label: str) -> set[int]:
+        key = _key(label)
+        whole, synonyms = self._tables
+        if key not in whole and (synset := SYNSET.match(key)) and self.count >= 1000:
+            return self._synsets.get(synset.group(), set())
+        return whole.get(key) or synonyms.get(key, set())
+
+    @cached_property
+    def _tables(self) -> tuple[dict[str, set[int]], dict[str, set[int]]]:
+        whole, synonyms = defaultdict(set), defaultdict(set)
+        for number, name in enumerate(self.names or ()):
+            whole[_key(name)].add(number)
+            for synonym in name.split(","):
+                synonyms[_key(synonym)].add(number)
+        return whole, synonyms
+
+    @cached_property
+    def _synsets(self) -> dict[str, set[int]]:
+        """Synsets stand for class numbers only if the model's names are ImageNet's, in ImageNet's order."""
+        from timm.data import ImageNetInfo, infer_imagenet_subset
+
+        subset = infer_imagenet_subset({"num_classes": self.count})
+        if subset is None or self.names is None:
+            return {}
+        pairs = zip(self.names, imagenet_names(subset), strict=True)
+        if sum(_key(ours.split(",")[0]) == _key(theirs.split(",")[0]) for ours, theirs in pairs) < 0.9 * self.count:
+            return {}
+        return {synset: {number} for number, synset in enumerate(ImageNetInfo(subset).label_names())}

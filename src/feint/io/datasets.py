@@ -1,0 +1,150 @@
+"""Every DATA that the command line takes, as a stream of batches for one model."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from feint import demo
+from feint.core.batch import Batch, block_size
+from feint.core.classifier import Classifier
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.isolation import borrowed
+from feint.errors import InputError
+from feint.io import arrays, folders, tables
+from feint.io.classes import ClassMap
+from feint.io.images import UnreadableImage, is_image
+from feint.io.models import input_channels
+from feint.io.sources import Loader, Source
+
+UNREADABLE = "the file could not be read"
+FORMS = f"a folder, an image, a labels .csv, an .npz, demo:fashion or one of {', '.join(arrays.NAMED_SETS)}"
+
+
+def open_source(spec: str, root: Path | None = None) -> Source:
+    path = Path(spec)
+    if spec.startswith("demo:") and spec[5:] in demo.DATA:
+        return arrays.from_npz(demo.DATA[spec[5:]])
+    if spec in arrays.NAMED_SETS and (root is not None or not path.exists()):
+        return arrays.from_torchvision(spec, root)
+    if path.is_dir():
+        return folders.from_folder(path)
+    if not path.is_file():
+        raise InputError(f"There is no data at {spec}; DATA is {FORMS}.")
+    if path.suffix.lower() == ".npz":
+        return arrays.from_npz(path)
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return tables.from_table(path)
+    if is_image(path.name):
+        return folders.from_image(path)
+    raise InputError(f"{spec} is not a kind of data that feint reads; DATA is {FORMS}.")
+
+
+class DataSet:
+    """`limit` takes a sample, by `seed`, from all over the source. Only a block or two of pixels is ever held."""
+
+    def __init__(self, source: Source, classifier: Classifier, limit: int | None = None, seed: int = 0) -> None:
+        if limit is not None and limit < 1:
+            raise InputError(f"--limit must be at least 1, not {limit}.")
+        self.source, self.classifier = source, classifier
+        count = len(source.names)
+        self.indices = sorted(random.Random(seed).sample(range(count), min(count, limit or count)))
+        self._channels = input_channels(classifier)
+        self._shape = self._first_image.shape
+        self._channels = self._shape[0]
+        self._classes = ClassMap(classifier.class_names, self._count_classes)
+        self.labels = None if source.labels is None else self._numbers(source.labels)
+        self.targets: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def class_names(self) -> Sequence[str] | None:
+        return self._classes.names or self.source.class_names
+
+    def aim(self, target: str) -> None:
+        """Give every image a target: a class by number or name, or `column` for the data's own."""
+        if target != "column":
+            number = ClassMap(self.class_names, self._count_classes).resolve([target], lambda _: "--target")[target]
+            self.targets = torch.full((len(self.source.names),), number)
+        elif self.source.targets is None:
+            raise InputError("--target column needs a labels table with a target column, or `targets` in an .npz.")
+        else:
+            self.targets = self._numbers(self.source.targets)
+
+    def fingerprint(self) -> str:
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, self.source.files))]
+        columns = [None if values is None else values.tolist() for values in (self.labels, self.targets)]
+        return hashlib.sha256(repr((self.source.names, self.indices, stamps, columns)).encode()).hexdigest()
+
+    def batches(self, indices: Sequence[int] | None = None) -> Iterator[Batch]:
+        """The next block is decoded while the caller works on this one."""
+        indices = self.indices if indices is None else indices
+        size, loaders = block_size(self._shape.numel(), self.classifier.device), self.source.loaders(indices)
+        pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
+        try:
+            ahead = self._start(pool, loaders, size)
+            for start in range(0, len(indices), size):
+                loaded, ahead = [image for group in ahead for image in group], self._start(pool, loaders, size)
+                yield self._batch(indices[start : start + size], loaded)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def spread(self) -> Iterator[Batch]:
+        return self.batches(self.indices[:: max(1, len(self) // 128)])
+
+    def _start(self, pool: ThreadPoolExecutor, loaders: Iterator[Loader], size: int) -> Iterator[list[Tensor | str]]:
+        block, step = list(itertools.islice(loaders, size)), -(-size // 8)
+        groups = [block[start : start + step] for start in range(0, len(block), step)]
+        return pool.map(lambda group: list(map(self._load, group)), groups)
+
+    def _load(self, loader: Loader) -> Tensor | str:
+        try:
+            image = loader(self.classifier.geometry, self._channels)
+        except UnreadableImage as error:
+            return f"{UNREADABLE} ({error})"
+        return image / 255 if image.dtype == torch.uint8 else image
+
+    def _batch(self, indices: Sequence[int], loaded: list[Tensor | str]) -> Batch:
+        for index, image in zip(indices, loaded, strict=True):
+            if isinstance(image, Tensor) and image.shape != self._shape:
+                sizes = [f"{shape[1]}x{shape[2]}" for shape in (image.shape, self._shape)]
+                raise InputError(
+                    f"{self.source.names[index]} is {sizes[0]} but the first image is {sizes[1]}; "
+                    "give the model's input size with --size."
+                )
+        rows = torch.tensor(indices)
+        return Batch(
+            torch.stack([image if isinstance(image, Tensor) else torch.zeros(self._shape) for image in loaded]),
+            rows,
+            None if self.labels is None else self.labels[rows],
+            None if self.targets is None else self.targets[rows],
+            [image if isinstance(image, str) else "" for image in loaded],
+        )
+
+    @cached_property
+    def _first_image(self) -> Tensor:
+        problems = []
+        for image in map(self._load, self.source.loaders(self.indices)):
+            if isinstance(image, Tensor):
+                return image
+            problems.append(image)
+        raise InputError(f"None of the images can be used; for {self.source.names[self.indices[0]]}, {problems[0]}.")
+
+    def _count_classes(self) -> int:
+        with borrowed(self.classifier, 0):
+            return Evaluator(self.classifier, self._first_image[None]).classes
+
+    def _numbers(self, texts: Sequence[str]) -> Tensor:
+        place = self.source.place or (lambda index: f"Image {index}")
+        if "" in texts:
+            raise InputError(f"{place(texts.index(''))} has no target.")
+        numbers = self._classes.resolve(texts, lambda text: place(texts.index(text)))
+        return torch.tensor([numbers[text] for text in texts])

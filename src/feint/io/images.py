@@ -1,0 +1,86 @@
+"""Image files and arrays, brought to a model's input size."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from feint.core.classifier import Geometry
+from feint.errors import first_line
+
+FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+SUFFIXES = frozenset(
+    [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm"]
+)
+UNSUPPORTED_SUFFIXES = frozenset({".heic", ".heif", ".avif", ".jxl", ".jp2"})
+MOST_PIXELS = 80_000_000
+
+# Pillow warns at a size just above our limit, which refuses such a file anyway.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+class UnreadableImage(Exception):
+    """One image is lost; the run goes on and says so."""
+
+
+def is_image(name: str) -> bool:
+    """Formats that feint cannot read count too, so that they are reported and not passed over."""
+    return not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES | UNSUPPORTED_SUFFIXES
+
+
+def read_image(path: Path, geometry: Geometry | None, channels: int | None) -> Tensor:
+    """uint8 (C, H, W), as a viewer shows it: upright, and with transparency on white."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise ValueError(f"{image.width} x {image.height} is over the limit of {MOST_PIXELS:,} pixels")
+            return fit(ImageOps.exif_transpose(image), geometry, channels)
+    except FileNotFoundError as error:
+        raise UnreadableImage("no such file") from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImage(f"not one of {', '.join(FORMATS)}") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UnreadableImage(first_line(error)) from error
+
+
+def fit(image: Image.Image, geometry: Geometry | None, channels: int | None) -> Tensor:
+    """An image that has the model's input size already is left alone, so saved examples read back unchanged."""
+    is_grey = channels == 1 if channels else Image.getmodebase(image.mode) == "L" and image.mode != "P"
+    image = _eight_bit(image).convert("L" if is_grey else "RGB")
+    if geometry is not None and (image.height, image.width) != geometry.size:
+        image = _resize_and_crop(image, geometry)
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def to_image(pixels: Tensor) -> Image.Image:
+    """From uint8 (C, H, W) with one or three channels."""
+    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these at 255
+        values = np.asarray(image)
+        if image.mode == "F" and values.max() > 1:
+            raise ValueError("floating-point pixels above 1 have no agreed brightness")
+        levels = values * 255 if image.mode == "F" else values / 257
+        levels = np.where(values == image.info.get("transparency"), 255, levels)
+        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _resize_and_crop(image: Image.Image, geometry: Geometry) -> Image.Image:
+    """The arithmetic of torchvision's Resize and CenterCrop."""
+    if isinstance(geometry.resize, int):
+        height, width = (int(geometry.resize * side / min(image.size)) for side in (image.height, image.width))
+    else:
+        height, width = geometry.resize
+    if height * width > MOST_PIXELS:
+        raise ValueError(f"{image.width} x {image.height} is too narrow to resize")
+    image = image.resize((width, height), Image.Resampling[geometry.interpolation.upper()])
+    top, left = round((height - geometry.size[0]) / 2), round((width - geometry.size[1]) / 2)
+    return image.crop((left, top, left + geometry.size[1], top + geometry.size[0]))

@@ -1,0 +1,70 @@
+"""A run's output folder. It belongs to one recipe, and files appear in it whole or not at all."""
+
+import csv
+import hashlib
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+
+from feint.core.classifier import Classifier
+from feint.errors import InputError
+from feint.io.stored import Claim, Recipe
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.part")
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    draft.replace(path)
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def defused(cell: object) -> object:
+        return "'" + cell if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(defused, row) for row in rows)
+    return text.getvalue()
+
+
+def model_fingerprint(classifier: Classifier, spec: str) -> str:
+    """Covers the weights, the preprocessing and, for file.py:factory, that file's text."""
+    digest = hashlib.sha256(repr((classifier.geometry, classifier.class_names)).encode())
+    source = Path(spec.rpartition(":")[0])
+    if source.suffix == ".py":
+        digest.update(source.read_bytes())
+    for tensor in (classifier.mean, classifier.std, *classifier.state_dict().values()):
+        if isinstance(tensor, torch.Tensor) and not tensor.is_quantized:
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def default_folder(recipe: Recipe) -> Path:
+    return Path(f"feint-{recipe.command}-{hashlib.sha256(recipe.model_dump_json().encode()).hexdigest()[:8]}")
+
+
+def check_free(folder: Path, recipe: Recipe) -> None:
+    """Refuse a folder that holds anything but this same run."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; --out names a folder.")
+    if not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir()):
+        return
+    try:
+        theirs = Claim.model_validate_json((folder / "run.json").read_bytes()).recipe
+    except (FileNotFoundError, ValidationError) as error:
+        raise InputError(f"{folder} holds files that this run did not write; choose another --out.") from error
+    # The same files may be reached by another path.
+    changed = [name for name, value in recipe if value != getattr(theirs, name) and name not in ("model", "data")]
+    if changed or theirs.model.rpartition(":")[2] != recipe.model.rpartition(":")[2]:
+        what = ", ".join(name.removesuffix("_sha256").replace("_", " ") for name in changed) or "model"
+        raise InputError(f"{folder} holds a different run (another {what}); choose another --out.")
+
+
+def claim(folder: Path, recipe: Recipe) -> None:
+    check_free(folder, recipe)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / "run.json", Claim(recipe=recipe).model_dump_json(indent=2))

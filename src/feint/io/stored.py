@@ -1,0 +1,135 @@
+"""The format of result.json and run.json. docs/results.md describes it."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from feint.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+
+
+class Recipe(BaseModel):
+    """All that decides the outcome. Two runs with equal recipes are the same run."""
+
+    command: Literal["audit", "attack"]
+    model: str
+    model_sha256: str
+    data: str
+    data_sha256: str
+    norm: str
+    eps: list[float]  # empty when the aim is the smallest perturbation
+    attack: str
+    settings: dict[str, int | float | str]
+    target: str | None
+    queries: int | None
+    limit: int | None
+    seed: int
+    precision: str
+    save_images: bool
+    feint_version: str
+
+
+class Claim(BaseModel):
+    """run.json: written first, to say whose folder this is."""
+
+    format_version: int = FORMAT_VERSION
+    recipe: Recipe
+
+
+class Environment(BaseModel):
+    command_line: str
+    device: str
+    search_precision: str
+    torch_version: str
+    input_shape: list[int]
+    mean: list[float] | None
+    std: list[float] | None
+
+
+class CurvePoint(BaseModel):
+    eps: float
+    accuracy: float
+    low: float
+    high: float
+
+
+class ClassScore(BaseModel):
+    label: int
+    name: str
+    images: int
+    correct: int
+    robust: int
+
+
+class StageCost(BaseModel):
+    name: str
+    broken: int
+    passes: int
+    seconds: float
+
+
+class StoredFinding(BaseModel):
+    code: str
+    cause: str
+    remedy: str
+
+
+class Unjudged(BaseModel):
+    name: str
+    cause: str
+
+
+class Exhibit(BaseModel):
+    """Its pictures are gallery/INDEX-original.png, -perturbation.png and -adversarial.png."""
+
+    index: int
+    name: str
+    label: str
+    prediction: str
+    distance: float
+    magnification: float
+    found_by: str
+
+
+class StoredResult(Claim):
+    images: int
+    clean_accuracy: float
+    robust_accuracy: float
+    interval: tuple[float, float]
+    success_rate: float | None
+    median_distance: float | None  # these two only without eps
+    rho_adv: float | None
+    labelled: bool
+    statuses: dict[str, int]
+    saved_images: int | None
+    curve: list[CurvePoint]
+    classes: list[ClassScore]
+    stages: list[StageCost]
+    warnings: list[StoredFinding]
+    unjudged: list[Unjudged]  # the first 100; images.csv has them all
+    gallery: list[Exhibit]
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+    environment: Environment
+
+
+def read_result(folder: Path) -> StoredResult:
+    path = folder / "result.json"
+    if not path.is_file():
+        raise InputError(f"There is no result.json in {folder}.")
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        if (version := content["format_version"]) != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version!r}; this feint reads up to {FORMAT_VERSION}.")
+        return StoredResult.model_validate(content)
+    except InputError:
+        raise
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a feint result: {first_line(error)}.") from error

@@ -1,0 +1,63 @@
+"""The report's charts, as SVG. They hold numbers only, never users' text."""
+
+import io
+import itertools
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from feint.io.stored import StoredResult
+from feint.report.wording import NORM_NAMES, format_eps
+
+INK, ACCENT, GRID = "#44505f", "#2458c6", "#e4e8ee"
+
+
+def accuracy_curve(result: StoredResult) -> bytes:
+    figure, axes = _canvas()
+    eps, accuracy, low, high = zip(*((p.eps, p.accuracy, p.low, p.high) for p in result.curve), strict=True)
+    if result.recipe.eps:
+        # Nothing is known between the bounds that were tried, so the line only guides the eye.
+        axes.plot(eps, accuracy, color=ACCENT, linestyle=":", linewidth=1.2)
+        spans = [[max(0, a - b) for a, b in zip(*pair, strict=True)] for pair in ((accuracy, low), (high, accuracy))]
+        axes.errorbar(eps, accuracy, spans, fmt="o", color=ACCENT, capsize=3, clip_on=False)
+        if len(eps) == 1 or min(b - a for a, b in itertools.pairwise(eps)) > eps[-1] / 12:
+            axes.set_xticks(eps, map(format_eps, eps))
+    else:
+        axes.fill_between(eps, low, high, step="post", color=ACCENT, alpha=0.15, linewidth=0)
+        axes.step(eps, accuracy, where="post", color=ACCENT)
+    axes.set(xlabel=f"Size of the perturbation ({NORM_NAMES.get(result.recipe.norm, '')})", ylim=(0, 1))
+    axes.set_ylabel("Accuracy" if result.labelled else "Answers kept")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(figure)
+
+
+def survivors_curve(result: StoredResult) -> bytes:
+    figure, axes = _canvas()
+    attacked = sum(result.statuses[status] for status in ("broken", "survived"))
+    passes = [0, *itertools.accumulate(stage.passes for stage in result.stages)]
+    left = [attacked - broken for broken in (0, *itertools.accumulate(stage.broken for stage in result.stages))]
+    axes.plot(passes, left, color=ACCENT, marker="o", markersize=4, clip_on=False)
+    axes.set(xlabel="Passes through the model", ylabel="Images still standing", ylim=(0, max(1, attacked) * 1.05))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(figure)
+
+
+def _canvas() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.2, 3.3))
+    axes = figure.add_axes((0.14, 0.16, 0.82, 0.8))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(INK)
+    axes.tick_params(colors=INK, labelsize=9)
+    axes.grid(color=GRID)
+    axes.set_axisbelow(True)
+    return figure, axes
+
+
+def _svg(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    with rc_context({"svg.hashsalt": "feint"}):  # the same result gives the same file
+        figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
+    return stream.getvalue()

@@ -1,0 +1,38 @@
+"""The short summary that ends a run."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from feint.io.stored import StoredResult
+from feint.report import wording
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Users' text, with no markup read into it and no control characters left."""
+    return Text("".join(character if character.isprintable() else "?" for character in text), style)
+
+
+def print_summary(console: Console, result: StoredResult) -> None:
+    console.print(plain(wording.verdict(result), "bold"))
+    console.print()
+    facts = Table(box=None, show_header=False, padding=(0, 2))
+    facts.add_column()
+    facts.add_column(justify="right")
+    for row in wording.facts(result):
+        facts.add_row(*row)
+    console.print(facts)
+    if len(result.recipe.eps) > 1:
+        curve = Table("eps", box=None, padding=(0, 2))
+        for heading in ("accuracy", "95% interval"):
+            curve.add_column(heading, justify="right")
+        for point in result.curve:
+            interval = f"{wording.percent(point.low)} to {wording.percent(point.high)}"
+            curve.add_row(wording.format_eps(point.eps), wording.percent(point.accuracy), interval)
+        console.print()
+        console.print(curve)
+    console.print()
+    for finding in result.warnings:
+        console.print(plain(f"Warning ({finding.code}): {finding.cause} {finding.remedy}", "yellow"))
+    for image in result.unjudged[:5]:
+        console.print(plain(f"  {image.name}: {image.cause}"))
