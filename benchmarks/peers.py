@@ -1,6 +1,7 @@
 """The other tools, each run with its own defaults, with time and passes counted."""
 
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,10 @@ class Counted(nn.Module):
 def count_correct(model: nn.Module, x: Tensor, y: Tensor) -> int:
     with torch.no_grad():
         return int((torch.cat([model(part) for part in x.split(50)]).argmax(1) == y).sum())
+
+
+def in_batches(attack: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, size: int) -> Tensor:
+    return torch.cat([attack(*batch).detach() for batch in zip(x.split(size), y.split(size), strict=True)])
 
 
 def autoattack(model: nn.Module, x: Tensor, y: Tensor, norm: str, eps: float) -> dict:

@@ -8,16 +8,18 @@ from torch import Tensor
 
 from feint.core.losses import margin
 from feint.core.norms import LINF, usable
-from feint.core.rows import per_row
+from feint.core.rows import dot, per_row
 from feint.core.run import Run
 
 
 class Summit(NamedTuple):
-    """Per row: the highest lead seen, the last point, and the logits there."""
+    """One row per run."""
 
-    lead: Tensor
-    x: Tensor
-    logits: Tensor
+    lead: Tensor  # the highest seen
+    x: Tensor  # the last point
+    logits: Tensor  # at that point
+    promise: Tensor  # the gain that the first step would have made on a linear model
+    agreement: Tensor  # the cosine between the first gradient and the last direction
 
 
 def climb(
@@ -33,13 +35,15 @@ def climb(
     """Steps that shrink along a cosine from `stride` times eps. Without `rivals` it follows the leading class.
 
     `width` smooths the backward pass of each row. It fades to nothing, so that the run first sees the
-    broad shape of the network and ends on its true slope. Unsmoothed rows use momentum instead.
+    broad shape of the network and ends on its true slope.
     """
     run = parent.branch()
-    summit = Summit(torch.full_like(run.slack, -torch.inf), start.clone(), run.clean_logits)
+    lead = torch.full_like(run.slack, -torch.inf)
+    summit = Summit(lead, start.clone(), run.clean_logits, torch.zeros_like(lead), torch.ones_like(lead))
     state = run.state(x=start, velocity=torch.zeros_like(start), lead=summit.lead.clone())
     state.width = torch.zeros_like(summit.lead) if width is None else width
-    state.momentum = per_row(torch.where(state.width > 0, 0.0 if run.norm is LINF else 0.3, 0.4), start).to(start.dtype)
+    momentum = torch.where(state.width > 0.5, 0.0, 0.3) if run.norm is LINF else torch.full_like(state.width, 0.2)
+    state.momentum = per_row(momentum, start).to(start.dtype)
     if rivals is not None:
         state.rivals = rivals
     is_smoothed = bool(state.width.any())
@@ -55,9 +59,16 @@ def climb(
         direction = run.norm.ascent(state.velocity if run.norm is LINF else usable(state.x, state.velocity))
         size = stride * (1 + math.cos(math.pi * step / steps)) / 2
         state.x = run.project(direction.mul_(size * run.eps).add_(state.x))
+        if step == 0:
+            summit.promise[run.origin] = dot(probe.gradient, state.x - start[run.origin]).to(lead.dtype)
+            if rivals is None:
+                state.first = probe.gradient
     logits = run.scores(state.x)
     if rivals is None:
         lead = margin(logits, run.goal)
+        if len(run) > 0:
+            cosine = torch.cosine_similarity(state.first.flatten(1), state.velocity.flatten(1), eps=1e-30)
+            summit.agreement[run.origin] = cosine.to(lead.dtype)
     else:
         lead = run.goal.lead(logits, logits.gather(1, state.rivals[:, None]))[:, 0]
     summit.lead[run.origin], summit.x[run.origin] = torch.fmax(state.lead, lead), state.x

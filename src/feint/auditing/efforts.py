@@ -1,57 +1,85 @@
 """How hard the audit tries. Each effort does all that the one before it does, and then more."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 EffortName = Literal["quick", "standard", "thorough"]
 
 
+class Entry(NamedTuple):
+    """Which of an image's rivals get runs in a round.
+
+    A rival's shortfall is the margin that it has left, as a share of the margin removed so far.
+    Those with a shortfall below `reach`, and the closest `favourites`, get one run for each of the
+    smoothing `widths`.
+    """
+
+    reach: float
+    widths: tuple[float, ...]
+    favourites: int = 0
+
+
 @dataclass(frozen=True)
 class Round:
-    """Gradient runs for the (image, rival) pairs that are within reach.
+    """Gradient runs from random starts, with an entry for each terrain.
 
-    A pair's shortfall is the margin it has left, as a share of the margin removed so far. It takes
-    part if that is below `reach`: the first value on a smooth image, the second on a rugged one.
-    The `favourites` closest pairs of an image take part whatever their shortfall.
+    On an image where longer runs have kept gaining, rivals with less margin left than `trend` times
+    that gain take part too.
     """
 
     steps: int
-    reach: tuple[float, float]
-    favourites: tuple[int, int] = (0, 0)
-    widths: tuple[tuple[float, ...], tuple[float, ...]] = ((0.0,), (0.6,))  # one run from a random start for each
+    flat: Entry
+    curved: Entry
+    rugged: Entry
+    trend: float = 0.0
     precise: bool = False
 
 
 @dataclass(frozen=True)
 class Queries:
-    """Square search, for images on which it has so far removed at least `rivalry` times as much as gradients."""
+    """Square search, for images on which it has so far removed at least `rivalry` times as much as gradients.
+
+    Its own shortfall must be below `reach`, unless gradients have been of no use at all.
+    """
 
     steps: int
     rivalry: float
+    reach: float = math.inf
 
 
-QUICK: tuple[Round | Queries, ...] = (
-    Round(6, (0.5, 1.0), favourites=(0, 1)),
+Plan = tuple[Round | Queries, ...]
+_MIXED = (0.6, 1.0, 0.3, 0.1)
+
+QUICK: Plan = (
+    Round(6, Entry(0.5, (0.0,)), Entry(0.9, (0.15,)), Entry(1.0, (0.6,), 1)),
     Queries(12, 0.0),
     Queries(100, 0.6),
-    Queries(500, 1.0),
+    Queries(500, 1.0, reach=4),
 )
-STANDARD = (
+STANDARD: Plan = (
     *QUICK,
-    Round(12, (0.2, 0.5), favourites=(0, 1), widths=((0.0, 0.6), (0.6,))),
-    Round(25, (0.04, 0.2), widths=((0.0, 0.3), (0.6, 0.3, 1.0))),
-    Round(40, (0.012, 0.08), widths=((0.0, 0.0, 0.0, 0.3), (0.6, 1.0, 0.6, 0.3, 0.6, 1.0, 0.6, 0.0)), precise=True),
-    Queries(2000, 1.0),
-    Queries(5000, 1.0),
+    Round(12, Entry(0.2, (0.05,)), Entry(0.5, (0.3,)), Entry(0.5, (0.6,), 1)),
+    Round(25, Entry(0.04, (0.0, 0.3)), Entry(0.2, (0.15,)), Entry(0.2, (0.6, 0.3, 1.0)), trend=2),
+    Round(
+        40,
+        Entry(0.015, (0.0, 0.0, 0.1, 0.6)),
+        Entry(0.04, (0.0, 0.0, 0.1, 0.6)),
+        Entry(0.08, (0.6, 1.0, 0.6, 0.3, 0.6, 1.0, 0.6, 0.1)),
+        precise=True,
+    ),
+    Round(120, Entry(0, ()), Entry(0.02, (0.15,)), Entry(0, (0.3,)), trend=1.2),
+    Round(160, Entry(0, ()), Entry(0, (0.15, 0.3, 0.0)), Entry(0, (0.3, 0.6)), trend=0.25),
+    Queries(2000, 1.0, reach=1),
+    Queries(5000, 1.0, reach=0.4),
 )
-_VARIED = (0.0, 0.6, 0.3, 1.0)
-THOROUGH = (
+THOROUGH: Plan = (
     *STANDARD,
-    Round(20, (1.5, 4.0), favourites=(3, 9), widths=((0.0, 0.6), (0.6, 0.3))),
-    Round(60, (0.3, 0.6), favourites=(1, 1), widths=(_VARIED, _VARIED)),
+    Round(20, Entry(1.5, (0.1, 0.6), 3), Entry(2.0, (0.15, 0.6), 5), Entry(4.0, (0.6, 0.3), 9)),
+    Round(60, Entry(0.2, _MIXED, 1), Entry(0.3, _MIXED, 1), Entry(0.4, _MIXED, 1)),
     Queries(1000, 0.0),
-    Round(60, (0.05, 0.15), widths=(_VARIED * 4, _VARIED * 4), precise=True),
-    Round(200, (0.02, 0.05), widths=(_VARIED * 4, _VARIED * 4), precise=True),
-    Queries(10000, 1.0),
+    Round(40, Entry(0.03, 4 * _MIXED), Entry(0.06, 2 * _MIXED), Entry(0.1, 12 * _MIXED), precise=True),
+    Round(300, Entry(0.02, _MIXED), Entry(0.05, _MIXED), Entry(0.05, _MIXED), trend=0.5, precise=True),
+    Queries(10000, 1.0, reach=0.4),
 )
-EFFORTS: dict[EffortName, tuple[Round | Queries, ...]] = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}
+EFFORTS: dict[EffortName, Plan] = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}

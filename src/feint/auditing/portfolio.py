@@ -9,13 +9,14 @@ from torch import Tensor
 
 from feint.attacks.score.square import Square
 from feint.auditing.climb import Summit, climb
-from feint.auditing.efforts import Queries, Round
+from feint.auditing.efforts import Plan, Queries, Round
 from feint.core.losses import margin
 from feint.core.rows import where_true
 from feint.core.run import Run
 
 RIVALS = 9
 SQUARE = "square search"
+FLAT, CURVED, RUGGED = range(3)
 
 
 class Portfolio:
@@ -24,7 +25,7 @@ class Portfolio:
     def __init__(self, run: Run) -> None:
         self.run, self.state = run, run.state()
 
-    def carry_out(self, plan: tuple[Round | Queries, ...]) -> None:
+    def carry_out(self, plan: Plan) -> None:
         run = self.run
         openings = {
             "gradient opening": self._open,
@@ -43,6 +44,8 @@ class Portfolio:
                 rounds += 1
                 with run.stage(f"close rivals, round {rounds}"):
                     self._pursue(part)
+                if rounds == 1:
+                    self.state.early = self.state.leads.amax(1)
             else:
                 self._query(part)
 
@@ -54,35 +57,46 @@ class Portfolio:
         state.clean = run.goal.lead(logits, logits.gather(1, state.rivals))
         state.leads = run.goal.lead(summit.logits, summit.logits.gather(1, state.rivals))
         state.leads[:, 0] = summit.lead
-        state.start = margin(logits, run.goal)
-        state.gradient_margin = summit.lead
+        state.start, state.early = margin(logits, run.goal), summit.lead
+        state.gradient_margin, state.promise, state.agreement = summit.lead, summit.promise, summit.agreement
         state.square_margin = torch.full_like(state.start, -torch.inf)
 
     def _try_smoothing(self) -> None:
-        """An image is rugged if the smoothed gradient does about as well as the true one, or better."""
+        """The terrain round an image shows in how its gradient turns, and in how well a smoothed one does."""
         run, state = self.run, self.state
         width = torch.full_like(state.start, 0.4)
         lead = climb(run, run.images, 4, rivals=state.rivals[:, 0], width=width, fading=False).lead
-        state.rugged = lead - state.start >= 0.97 * (state.leads[:, 0] - state.start)
+        plain, smoothed = state.leads[:, 0] - state.start, lead - state.start
+        is_rugged = (smoothed >= 1.05 * plain) | (state.agreement < 0.6)
+        is_curved = (smoothed >= 0.99 * plain) | (state.agreement < 0.82)
+        state.terrain = torch.where(is_rugged, RUGGED, torch.where(is_curved, CURVED, FLAT))
         state.leads[:, 0] = torch.maximum(state.leads[:, 0], lead)
         state.gradient_margin = torch.maximum(state.gradient_margin, lead)
 
     def _screen(self) -> None:
         state = self.state
-        others = torch.ones_like(state.leads, dtype=torch.bool) & state.clean.isfinite()
-        self._climb(others & state.rugged[:, None], 5, state.rugged[:, None] * 0.6, random_start=False)
-        others[:, 0] = False
-        self._climb(others & ~state.rugged[:, None], 2, 0 * state.start[:, None], random_start=False)
+        for terrain, steps, width in ((FLAT, 2, 0.0), (CURVED, 3, 0.0), (RUGGED, 5, 0.6)):
+            chosen = state.clean.isfinite() & (state.terrain == terrain)[:, None]
+            chosen[:, 0] &= width > 0  # the opening has dealt with it
+            self._climb(chosen, steps, torch.full_like(state.start, width)[:, None], random_start=False)
 
     def _pursue(self, round_: Round) -> None:
-        state = self.state
-        kind, table = state.rugged.long(), state.leads.new_tensor
+        state, entries = self.state, (round_.flat, round_.curved, round_.rugged)
+
+        def by_terrain(values: list) -> Tensor:
+            return state.leads.new_tensor(values)[state.terrain]
+
         shortfall = -state.leads / (state.leads - state.clean).clamp_min(1e-30)
         place = state.leads.argsort(dim=1, descending=True, stable=True).argsort(1)
-        chosen = (shortfall < table(round_.reach)[kind, None]) | (place < table(round_.favourites)[kind, None])
-        most = max(map(len, round_.widths))
-        widths = table([[*widths, *[torch.nan] * (most - len(widths))] for widths in round_.widths])[kind]
-        for some in widths.split(4, 1):
+        chosen = shortfall < by_terrain([[entry.reach] for entry in entries])
+        chosen |= place < by_terrain([[entry.favourites] for entry in entries])
+        best = state.leads.amax(1)
+        gain = best - state.early
+        is_slow = gain > 0.04 * (best - state.start) + self.run.error
+        chosen |= is_slow[:, None] & (-state.leads < round_.trend * gain[:, None]) & (round_.trend > 0)
+        most = max(len(entry.widths) for entry in entries)
+        widths = by_terrain([[*entry.widths, *[torch.nan] * (most - len(entry.widths))] for entry in entries])
+        for some in widths.split(8, 1):
             self._climb(chosen & state.clean.isfinite(), round_.steps, some, precise=round_.precise)
 
     def _climb(
@@ -96,7 +110,7 @@ class Portfolio:
         branch = self.run.branch(rows, precise=precise)
         start = branch.random_point() if random_start else branch.images
         summit = climb(branch, start, steps, rivals=state.rivals[rows, columns], width=widths[rows, variants])
-        smoothed = widths[rows, variants] > 0
+        smoothed = widths[rows, variants] >= 0.3
         if random_start:
             self._reconsider(rows, summit.lead, smoothed)
         self._note(rows, summit)
@@ -104,11 +118,13 @@ class Portfolio:
         state.gradient_margin = state.gradient_margin.scatter_reduce(0, rows, summit.lead, "amax")
 
     def _reconsider(self, rows: Tensor, leads: Tensor, smoothed: Tensor) -> None:
-        """A smoothed run that clearly beats every other shows that the image is rugged after all."""
+        """A widely smoothed run that clearly beats the narrower ones beside it shows rugged terrain after all."""
         state = self.state
-        rest = state.leads.amax(1).scatter_reduce(0, rows[~smoothed], leads[~smoothed], "amax")
-        enough = rest + 0.01 * (rest - state.start) + self.run.error
-        state.rugged[rows[smoothed & (leads > enough[rows])]] = True
+        rest = torch.full_like(state.start, torch.inf)
+        rest.scatter_reduce_(0, rows[~smoothed], leads[~smoothed], "amax", include_self=False)
+        rest = torch.maximum(rest, state.leads.amax(1))
+        enough = rest + 0.02 * (rest - state.start) + self.run.error
+        state.terrain[rows[smoothed & (leads > enough[rows])]] = RUGGED
 
     def _note(self, rows: Tensor, summit: Summit) -> None:
         """A run towards one rival also shows how close the others have come."""
@@ -120,7 +136,13 @@ class Portfolio:
         """Search without gradients, and go on from the point it ends at with them."""
         run, state = self.run, self.state
         by_gradients, by_square = state.gradient_margin - state.start, (state.square_margin - state.start).clamp_min(0)
-        rows = where_true(by_square >= queries.rivalry * (by_gradients - 2 * run.error).clamp_min(0))
+        # Gradients that deliver a sliver of what they promise are noise, and what they gained was luck.
+        is_noise = by_gradients < 0.03 * state.promise
+        by_gradients = torch.where(is_noise, 0.3, 1) * by_gradients - 2 * run.error
+        is_close = (-state.square_margin / by_square.clamp_min(1e-30) <= queries.reach) | (
+            by_gradients <= 0.1 * by_square
+        )
+        rows = where_true((by_square >= queries.rivalry * by_gradients) & is_close)
         if len(rows) == 0:
             return
         with run.stage(f"{SQUARE}, {queries.steps} queries"):

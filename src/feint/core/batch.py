@@ -11,6 +11,7 @@ from torch import Tensor
 from feint.errors import InputError, first_line
 
 ROUNDING = 1e-5
+CPU_BLOCK_VALUES, GPU_BLOCK_VALUES = 2**22, 2**25
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Batch:
 
 def block_size(values_per_image: int, device: torch.device) -> int:
     """How many images are searched together. It bounds memory, and has no effect on the outcome."""
-    values = 2**22 if device.type == "cpu" else 2**25
+    values = CPU_BLOCK_VALUES if device.type == "cpu" else GPU_BLOCK_VALUES
     return max(1, min(values // values_per_image, 4096))
 
 

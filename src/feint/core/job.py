@@ -181,8 +181,8 @@ class _Block:
             ledger.close()
 
         found = ledger.checked.held
-        kept = found | ledger.doubtful.held if ledger.stop == "strongest" else found
-        self.adversarial[rows[kept]] = choose(found, ledger.checked.points, ledger.doubtful.points)[kept]
+        kept = found | ledger.likely.held if ledger.stop == "strongest" else found
+        self.adversarial[rows[kept]] = choose(found, ledger.checked.points, ledger.likely.points)[kept]
         self.broken[rows], self.prediction[rows[found]] = found, ledger.prediction[found]
         self.distance[rows[found]] = threat.norm.size(ledger.checked.points[found] - ledger.images[found])
         self.queries[rows] += ledger.forward

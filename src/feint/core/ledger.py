@@ -91,23 +91,20 @@ class Ledger:
         if not self.sighted[owners].all():
             self.sighted[owners[gradients.flatten(1).any(1)]] = True
 
-    def record(self, owners: Tensor, x: Tensor, logits: Tensor, loss: Tensor | None, error: float) -> None:
+    def record(self, owners: Tensor, x: Tensor, logits: Tensor, error: float) -> None:
         """Take note of a search pass, whose margins may be off by `error`."""
         goal = self.goal[owners]
         margins = margin(logits, goal)
         if not (valid := is_valid(logits)).all():
             self.faulty[owners[~valid]] = True
             owners, x, logits, margins, goal = owners[valid], x[valid], logits[valid], margins[valid], goal[valid]
-            loss = None if loss is None else loss[valid]
         record_high = margins > self.highest_margin[owners]
         self.highest_margin.scatter_reduce_(0, owners, margins, "amax")
         self.lowest_margin.scatter_reduce_(0, owners, margins, "amin")
 
         if self.stop == "strongest":
-            # A success outranks any failure, whatever the loss says.
-            merit, allowed = margins if loss is None else loss, self._allowed(owners, x)[0]
-            self.likely.offer(owners, x, merit, allowed & (margins > error), self.stage)
-            self.doubtful.offer(owners, x, merit, allowed, self.stage)
+            allowed = self._allowed(owners, x)[0]
+            self.likely.offer(owners, x, margins, allowed, self.stage)
             return
         if self.stop == "first" and self.threat.queries is None:
             promising = (margins > 0) | (record_high & (margins >= -error))
@@ -154,7 +151,6 @@ class Ledger:
                 self._check_last(waiting, waiting.merit > self.checked.merit)
         elif self.stop == "strongest":
             self._check_last(self.likely, self.likely.held)
-            self._check_last(self.doubtful, self.doubtful.held & ~self.checked.held)
         if self.evaluator.survey.noisy:  # a narrow win was picked from many tries, so it must win again
             narrow = self.checked.held & ~self.firm
             self.checked.merit[narrow] = -torch.inf

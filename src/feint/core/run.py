@@ -192,7 +192,7 @@ class Run:
         if len(owners) == 0:
             return self.clean_logits
         logits = evaluator.scores(points, self.precise)
-        ledger.record(owners, points, logits, None, evaluator.error(self.precise))
+        ledger.record(owners, points, logits, evaluator.error(self.precise))
         return logits if live is None else spread_over(live, logits, self.clean_logits)
 
     def margin(self, x: Tensor) -> Tensor:
@@ -233,7 +233,7 @@ class Run:
             logits, values, gradients = evaluator.gradients(points, objective, smoothing, self.precise)
             ledger.charge(ledger.backward, owners, columns * evaluator.search_draws)
             ledger.note_gradients(owners, gradients)
-            ledger.record(owners, points, logits, values[:, 0], evaluator.error(self.precise))
+            ledger.record(owners, points, logits, evaluator.error(self.precise))
         if live is not None or len(owners) == 0:
             blank = self.clean_logits
             blanks = blank, blank.new_full((len(x), columns), -torch.inf), x.new_zeros(len(x), columns, *x.shape[1:])

@@ -77,7 +77,7 @@ class Evaluator:
 
     def error(self, precise: bool) -> float:
         """How far a margin from `scores` or `gradients` may be from the exact one, beyond the slack."""
-        return self._error if self._path(precise).reduced else 0.0
+        return self._error if self.path(precise).reduced else 0.0
 
     def exact(self, x: Tensor) -> Tensor:
         """Logits from the model as the user gave it. For a noisy model, the log of its votes on fresh draws."""
@@ -119,7 +119,7 @@ class Evaluator:
         return logits, values, gradients
 
     def _map(self, kind: str, work: Callable[[slice, Path], Output], count: int, precise: bool) -> list[Output]:
-        path = self._path(precise)
+        path = self.path(precise)
         try:
             return self._chunkers[kind].map(lambda rows: work(rows, path), count)
         except CallError:  # control flow that depends on the image has left the pass that was watched
@@ -158,7 +158,7 @@ class Evaluator:
             gradients[0][:, None] if len(columns) == 1 else torch.stack(gradients, 1),
         )
 
-    def _path(self, precise: bool) -> Path:
+    def path(self, precise: bool) -> Path:
         if precise not in self._paths:
             path = None if precise else self._reduced_path()
             self._paths[precise] = path or self._paths.get(True) or self._folded_path()

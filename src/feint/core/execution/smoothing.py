@@ -46,10 +46,8 @@ def _pair(size: int | Sequence[int]) -> list[int]:
 
 def _sharpness(x: Tensor, width: Tensor) -> Tensor:
     values = (x.permute(0, 2, 3, 1) if x.dim() == 4 and x.stride(1) == 1 else x).flatten(1)
-    typical = torch.linalg.vector_norm(values, dim=1).float() / values.shape[1] ** 0.5
-    return per_row(
-        (width * typical).clamp_min_(1e-20).reciprocal_().clamp_(max=torch.finfo(x.dtype).max).to(x.dtype), x
-    )
+    spread = width * torch.linalg.vector_norm(values, dim=1) / values.shape[1] ** 0.5
+    return per_row(spread.reciprocal_().clamp_(max=min(1e20, torch.finfo(x.dtype).max)).to(x.dtype), x)
 
 
 class _SoftRectifier(torch.autograd.Function):

@@ -73,7 +73,8 @@ def _watch(classifier: Classifier, images: Tensor) -> tuple[Anatomy, Tensor, boo
         anatomy = Anatomy(classifier, len(images))
         try:
             with torch.set_grad_enabled(differentiable):
-                x = images.clone().requires_grad_(differentiable).clone()
+                leaf = images.clone().requires_grad_(differentiable)
+                x = leaf.clone()
                 with anatomy:
                     scores = classifier(x)
         except CallError:
@@ -82,7 +83,19 @@ def _watch(classifier: Classifier, images: Tensor) -> tuple[Anatomy, Tensor, boo
         else:
             break
     anatomy.conclude()
-    return anatomy, scores.detach(), scores.requires_grad
+    return anatomy, scores.detach(), _reaches(scores, leaf)
+
+
+def _reaches(scores: Tensor, leaf: Tensor) -> bool:
+    """`requires_grad` cannot tell: the weights alone set it."""
+    seen, waiting = set(), [scores.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if getattr(node, "variable", None) is leaf:
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

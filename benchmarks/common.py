@@ -1,0 +1,88 @@
+"""Models, data and timing that the benchmarks share."""
+
+import argparse
+import gzip
+import importlib
+import math
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import robust_models
+import torch
+from torch import Tensor, nn
+
+import feint
+from feint.core.classifier import choose_device
+from feint.io.datasets import DataSet, open_source
+
+Value = TypeVar("Value")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    arguments.add_argument("shared", type=Path, help="the folder with zoo/ and data/; see docs/benchmarks.md")
+    arguments.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    arguments.add_argument("--device", default="auto")
+    return arguments
+
+
+class Materials:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.shared, self.fashion, self.device = arguments.shared, arguments.fashion, choose_device(arguments.device)
+        sys.dont_write_bytecode = True
+        sys.path.insert(0, str(self.shared / "zoo"))
+        self.zoo = importlib.import_module("zoo")
+        where = torch.cuda.get_device_name() if self.device.type == "cuda" else f"{platform.machine()} CPU"
+        print(f"feint {feint.__version__}, torch {torch.__version__}, {where}, {torch.get_num_threads()} threads\n")
+
+    def problem(self, name: str, count: int | None) -> tuple[nn.Module, Tensor, Tensor]:
+        """A model by its name in the zoo, in heldout/ or on a hub, with the first images of its data set."""
+        if ":" in name:
+            model = feint.load_model(name, device=self.device)
+            data = DataSet(open_source(str(self.shared / "data/photos/labels.csv")), model)
+            batches = list(data.batches(data.indices[:count]))
+            x, y = torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches])
+        else:
+            model = robust_models.load(name) if name in robust_models.RECIPES else self.zoo.load_model(name)
+            dataset = name.split("_")[0]
+            x, y = self._fashion(count) if dataset == "fashion" else self.zoo.load_images(dataset, count)
+        return model.to(self.device), x.to(self.device), y.long().to(self.device)
+
+    def correct(self, name: str, count: int) -> tuple[nn.Module, Tensor, Tensor]:
+        """The first `count` images that the model gets right."""
+        model, x, y = self.problem(name, 2 * count)
+        with torch.no_grad():
+            rows = (torch.cat([model(part) for part in x.split(16)]).argmax(1) == y).nonzero()[:count, 0]
+        return model, x[rows], y[rows]
+
+    def _fashion(self, count: int | None) -> tuple[Tensor, Tensor]:
+        images, labels = (
+            np.frombuffer(gzip.decompress((self.fashion / f"t10k-{name}-ubyte.gz").read_bytes()), "u1", offset=offset)
+            for name, offset in (("images-idx3", 16), ("labels-idx1", 8))
+        )
+        return torch.tensor(images).view(-1, 1, 28, 28)[:count] / 255, torch.tensor(labels)[:count]
+
+
+def timed(function: Callable[..., Value], *args: object, **kwargs: object) -> tuple[Value, float]:
+    start = time.perf_counter()
+    value = function(*args, **kwargs)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return value, time.perf_counter() - start
+
+
+def row(*cells: object, header: bool = False) -> None:
+    """One line of a Markdown table."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if header:
+        print("|---" * len(cells) + "|")
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    logarithms = [math.log(value) for value in values]
+    return math.exp(sum(logarithms) / len(logarithms))

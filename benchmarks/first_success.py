@@ -1,0 +1,104 @@
+"""Attacks within a bound, and the audit of an ordinary ImageNet model, each beside its peer.
+
+python benchmarks/first_success.py SHARED [--parts attacks audit]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import peers
+import torch
+import torchattacks
+from common import Materials, parser, row, timed
+from pyautoattack.autopgd_base import APGDAttack
+from pyautoattack.square import SquareAttack
+
+import feint
+from feint.attacks import APGD, BIM, FGSM, PGD, Square
+
+RESNET = "timm:resnet50.tv_in1k"
+
+
+def pairs(model: torch.nn.Module, norm: str, eps: float) -> dict:
+    """The same attack, with the same steps, in feint and in the peer."""
+    shared = {"norm": norm.capitalize(), "eps": eps, "seed": 0, "device": materials.device}
+    return {
+        "FGSM": (FGSM(), "torchattacks", torchattacks.FGSM(model, eps)),
+        "BIM-10": (BIM(), "torchattacks", torchattacks.BIM(model, eps, eps / 4, 10)),
+        "PGD-40": (PGD(), "torchattacks", torchattacks.PGD(model, eps, eps / 10, 40)),
+        "APGD-100": (APGD(), "pyautoattack", APGDAttack(model, **shared).perturb),
+        "Square-1000": (Square(steps=1000), "pyautoattack", SquareAttack(model, n_queries=1000, **shared).perturb),
+    }
+
+
+def attacks() -> None:
+    row(
+        "Model and threat",
+        "Attack",
+        "Peer",
+        "Survive peer",
+        "Survive feint",
+        "Peer s",
+        "feint s",
+        "Faster by",
+        header=True,
+    )
+    for name, count, batch, norm, eps, threat, chosen in (
+        (RESNET, 64, 32, "linf", 4 / 255, "4/255", ["FGSM", "BIM-10"]),
+        ("cifar10_resnet20_adv", 500, 250, "linf", 8 / 255, "8/255", ["FGSM", "BIM-10", "PGD-40"]),
+        ("cifar10_resnet20_adv", 100, 250, "linf", 8 / 255, "8/255", ["APGD-100", "Square-1000"]),
+        ("cifar10_cnn_l2", 200, 250, "l2", 0.5, "0.5", ["APGD-100", "Square-1000"]),
+    ):
+        model, x, y = materials.problem(name, count)
+        for label in chosen:
+            ours, peer_name, peer = pairs(model, norm, eps)[label]
+            theirs, peer_seconds = timed(peers.in_batches, peer, x, y, batch)
+            result, seconds = timed(feint.attack, model, x, y, ours, norm=norm, eps=eps)
+            survivors = (peers.count_correct(model, points, y) for points in (theirs, result.adversarial))
+            times = f"{peer_seconds:.2f}", f"{seconds:.2f}", f"{peer_seconds / seconds:.1f}x"
+            row(f"{name}, {count} images, {norm} {threat}", label, peer_name, *survivors, *times)
+
+
+def command(*words: str) -> float:
+    """Runs Python with these arguments, and gives its peak memory in GB."""
+    process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss / 1e6
+
+
+def audit() -> None:
+    table, baseline = str(arguments.shared / "data/photos/labels.csv"), command("-c", "import torch")
+    with tempfile.TemporaryDirectory() as folder:
+        memory, seconds = timed(command, "-m", "feint", "audit", RESNET, table, "--eps", "4/255", "--out", folder)
+        stored = json.loads(Path(folder, "result.json").read_text())
+    model, x, y = materials.problem(RESNET, arguments.sample)
+    peer = peers.autoattack(model, x, y, "linf", 4 / 255)
+    ours, per_image = timed(feint.audit, model, x, y, eps=4 / 255)[1] / len(x), peer["seconds"] / len(x)
+    row("Run", "Images", "Robust accuracy", "Seconds per image", "Faster by", header=True)
+    row("pyautoattack", len(x), f"{peer['survived'] / len(x):.1%}", f"{per_image:.2f}", "")
+    row("feint.audit", len(x), "", f"{ours:.3f}", f"{per_image / ours:.0f}x")
+    seconds /= stored["images"]
+    row(
+        "feint audit",
+        stored["images"],
+        f"{stored['robust_accuracy']:.1%}",
+        f"{seconds:.3f}",
+        f"{per_image / seconds:.0f}x",
+    )
+    print(f"\nThe command's peak memory is {memory - baseline:.2f} GB above that of importing torch.")
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("--parts", nargs="+", choices=["audit", "attacks"], default=["audit", "attacks"])
+    options.add_argument("--sample", type=int, default=16, help="photographs for pyautoattack")
+    arguments = options.parse_args()
+    materials = Materials(arguments)
+    for part in arguments.parts:
+        {"attacks": attacks, "audit": audit}[part]()
+        print()

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import feint
+from feint.cli.main import main
+from feint.io.datasets import DataSet, open_source
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def demo_model():
+    """The bare network of demo:standard."""
+    return feint.load_model("demo:standard", device="cpu").model
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    batch = next(DataSet(open_source("demo:fashion"), feint.load_model("demo:standard", device="cpu")).batches())
+    return batch.images, batch.labels
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs `feint` in an empty folder; gives the exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "300")
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        printed = capsys.readouterr()
+        return stop.value.code, printed.out + printed.err
+
+    return run
