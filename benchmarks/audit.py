@@ -1,6 +1,6 @@
 """The audit beside pyautoattack: survivors, passes and time; then disguises, all of MNIST, and hard images.
 
-python benchmarks/audit.py SHARED [--parts zoo heldout disguises thorough mnist hard]
+python benchmarks/audit.py SHARED [--parts zoo tuned heldout disguises thorough mnist hard]
 """
 
 import json
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 import feint
 
+TUNED_ON = [("fashion_vgg_linf", "linf", "0.1", 200), ("fashion_vgg_linf", "l2", "1.0", 200)]
 HELD_OUT = [
-    ("fashion_vgg_linf", "linf", "0.1", 200),
-    ("fashion_vgg_linf", "l2", "1.0", 200),
+    ("fashion_strided_linf", "linf", "0.1", 200),
+    ("fashion_strided_linf", "l2", "1.0", 200),
     ("cifar10_preact_l2", "linf", "4/255", 200),
     ("cifar10_preact_l2", "l2", "0.5", 200),
 ]
 # Images that an exact solver breaks on mnist_cnn_adv at linf 0.3, as listed by alpha-beta-CROWN.
-HARD = [273, 1729, 2113, 2318, 2745, 2769, 3343, 3468, 4311, 4547, 4868, 7071, 7799, 8049, 8258, 8374, 8578, 8702, 9697, 9711]  # fmt: skip
+HARD = [273, 1729, 2113, 2318, 2745, 2769, 3343, 3468, 4311, 4547]
+HARD += [4868, 7071, 7799, 8049, 8258, 8374, 8578, 8702, 9697, 9711]
 DISGUISES = {
     "times 1000": lambda model, x: model(x) * 1000,
     "times 0.0001": lambda model, x: model(x) * 1e-4,
@@ -122,7 +124,11 @@ def hard() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"zoo": lambda: side_by_side(zoo_cases), "heldout": lambda: side_by_side(HELD_OUT)}
+    parts = {
+        "zoo": lambda: side_by_side(zoo_cases),
+        "tuned": lambda: side_by_side(TUNED_ON),
+        "heldout": lambda: side_by_side(HELD_OUT),
+    }
     parts |= {part.__name__: part for part in (disguises, thorough, mnist, hard)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -3,9 +3,12 @@
 import argparse
 import gzip
 import importlib
+import json
 import math
 import platform
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -74,6 +77,24 @@ def timed(function: Callable[..., Value], *args: object, **kwargs: object) -> tu
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return value, time.perf_counter() - start
+
+
+def python_memory(*words: str) -> float:
+    """Runs Python with these arguments, and gives its peak memory in GB."""
+    # A child's peak starts at its parent's size, so a small process in between does the measuring.
+    measure = "import resource, subprocess, sys\n"
+    measure += "subprocess.run(sys.argv[1:], check=True)\nprint(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    return (
+        int(subprocess.check_output([sys.executable, "-c", measure, sys.executable, *words]).split()[-1]) * 1024 / 1e9
+    )
+
+
+def peak_memory(*words: str) -> tuple[float, dict]:
+    """Runs `feint` with these arguments, and gives its peak memory in GB and its result.json."""
+    with tempfile.TemporaryDirectory() as folder:
+        return python_memory("-m", "feint", *words, "--out", folder), json.loads(
+            Path(folder, "result.json").read_text()
+        )
 
 
 def row(*cells: object, header: bool = False) -> None:

@@ -3,17 +3,10 @@
 python benchmarks/first_success.py SHARED [--parts attacks audit]
 """
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
 import peers
 import torch
 import torchattacks
-from common import Materials, parser, row, timed
+from common import Materials, parser, peak_memory, python_memory, row, timed
 from pyautoattack.autopgd_base import APGDAttack
 from pyautoattack.square import SquareAttack
 
@@ -63,19 +56,9 @@ def attacks() -> None:
             row(f"{name}, {count} images, {norm} {threat}", label, peer_name, *survivors, *times)
 
 
-def command(*words: str) -> float:
-    """Runs Python with these arguments, and gives its peak memory in GB."""
-    process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1e6
-
-
 def audit() -> None:
-    table, baseline = str(arguments.shared / "data/photos/labels.csv"), command("-c", "import torch")
-    with tempfile.TemporaryDirectory() as folder:
-        memory, seconds = timed(command, "-m", "feint", "audit", RESNET, table, "--eps", "4/255", "--out", folder)
-        stored = json.loads(Path(folder, "result.json").read_text())
+    table = str(arguments.shared / "data/photos/labels.csv")
+    (memory, stored), seconds = timed(peak_memory, "audit", RESNET, table, "--eps", "4/255")
     model, x, y = materials.problem(RESNET, arguments.sample)
     peer = peers.autoattack(model, x, y, "linf", 4 / 255)
     ours, per_image = timed(feint.audit, model, x, y, eps=4 / 255)[1] / len(x), peer["seconds"] / len(x)
@@ -90,7 +73,8 @@ def audit() -> None:
         f"{seconds:.3f}",
         f"{per_image / seconds:.0f}x",
     )
-    print(f"\nThe command's peak memory is {memory - baseline:.2f} GB above that of importing torch.")
+    extra = memory - python_memory("-c", "import torch")
+    print(f"\nThe command's peak memory is {extra:.2f} GB above that of importing torch.")
 
 
 if __name__ == "__main__":

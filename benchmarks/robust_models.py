@@ -1,4 +1,4 @@
-"""Two adversarially trained models on which the audit was checked but never tuned.
+"""Adversarially trained models beside those of the zoo. docs/benchmarks.md says which the audit was tuned on.
 
 python benchmarks/robust_models.py fashion_vgg_linf TRAIN.npz      # writes heldout/NAME.safetensors
 """
@@ -21,6 +21,13 @@ def fashion_vgg() -> nn.Module:
     return nn.Sequential(
         *unit(1, 16), nn.MaxPool2d(2), *unit(16, 32), *unit(32, 32), nn.MaxPool2d(2),
         nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10),
+    )  # fmt: skip
+
+
+def fashion_strided() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 24, 5, 2, 2), nn.ReLU6(), nn.Conv2d(24, 48, 3, 2, 1), nn.GroupNorm(4, 48), nn.ReLU6(),
+        nn.Conv2d(48, 48, 3, 1, 1), nn.ReLU6(), nn.AvgPool2d(3, 2), nn.Flatten(), nn.Linear(48 * 9, 10),
     )  # fmt: skip
 
 
@@ -47,6 +54,7 @@ def cifar_preact() -> nn.Module:
 # name: network, norm and eps of training, epochs, leading images kept out of training
 RECIPES = {
     "fashion_vgg_linf": (fashion_vgg, "linf", 0.1, 15, 0),
+    "fashion_strided_linf": (fashion_strided, "linf", 0.1, 15, 0),
     "cifar10_preact_l2": (cifar_preact, "l2", 0.5, 50, 1000),
 }
 

@@ -37,8 +37,10 @@ def hostile(tmp_path, fashion):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys\nfrom feint.cli.main import main\ntry: main(['audit', '--help'])\nfinally: print('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.endswith("False\n")
+    imports = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "feint", "audit", "--help"], capture_output=True
+    )
+    assert b"--fail-under" in imports.stdout and b"typer" in imports.stderr and b"torch" not in imports.stderr
 
 
 def test_demo(cli):

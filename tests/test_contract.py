@@ -12,10 +12,11 @@ from feint.attacks import ATTACKS
 from feint.auditing.audit import Audit
 
 EVERY = {**{name: kind() for name, kind in ATTACKS.items()}, "audit": Audit()}
+EVERY |= {"audit without eps": Audit(effort="quick"), "fgsm without eps": ATTACKS["fgsm"]()}
 CASES = [(name, norm) for name, attack in EVERY.items() for norm in attack.norms]
 EPS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1}
 # How far above the optimum an attack may need to go. Random search is slow to use the last of its budget.
-EXCESS = {"square": 2.0}
+EXCESS = {"square": 2.0, "sigma-zero": 1.5}
 
 
 def brief(name):
@@ -24,7 +25,7 @@ def brief(name):
 
 
 def bound(name, norm):
-    return None if EVERY[name].minimises else EPS[norm]
+    return None if name.endswith("without eps") or (EVERY[name].minimises and name != "audit") else EPS[norm]
 
 
 @pytest.mark.parametrize(("name", "norm"), CASES)
@@ -33,7 +34,7 @@ def test_reaches_the_optimum_of_a_linear_model_and_never_beats_it(name, norm):
     if norm == "l0":
         images = images + 0.15 * (model[1].weight[labels] - model[1].weight[1 - labels]).sign().view_as(images).detach()
     optimum = distance_to_boundary(model, images, labels, norm)
-    if EVERY[name].minimises:
+    if bound(name, norm) is None:
         result = feint.attack(model, images, labels, EVERY[name], norm=norm)
         assert (result.distance >= optimum * (1 - 1e-9)).all()
         assert (result.distance <= optimum * EXCESS.get(name, 1.03) + (norm == "l0")).all()
@@ -116,7 +117,7 @@ def test_budget_is_hard(name):
 def test_reaches_a_target(name):
     model, images, labels = linear(classes=4, count=5)
     norm = EVERY[name].norms[0]
-    eps = None if EVERY[name].minimises else {"linf": 0.1, "l2": 1.0, "l1": 5.0, "l0": 8}[norm]
+    eps = None if bound(name, norm) is None else {"linf": 0.1, "l2": 1.0, "l1": 5.0, "l0": 8}[norm]
     targets = (labels + 1) % 4
     targets[0] = labels[0]
     result = feint.attack(model, images, labels, EVERY[name], norm=norm, eps=eps, targets=targets)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from feint import attacks
     from feint.attacks.api import attack
     from feint.auditing.audit import audit
+    from feint.comparing.compare import compare
     from feint.core.attack import Attack, setting
     from feint.core.classifier import Classifier, Geometry
     from feint.core.findings import Finding
@@ -33,6 +34,7 @@ __all__ = [
     "attack",
     "attacks",
     "audit",
+    "compare",
     "load_model",
     "setting",
 ]
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "attacks.api": ["attack"],
     "auditing.audit": ["audit"],
+    "comparing.compare": ["compare"],
     "core.attack": ["Attack", "setting"],
     "core.classifier": ["Classifier", "Geometry"],
     "core.findings": ["Finding"],

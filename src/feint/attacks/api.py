@@ -37,4 +37,4 @@ def attack(
     """
     job = Job.of(get_attack(attack), norm, eps, queries=queries, stop=stop, seed=seed, grid=grid)
     batch = Batch.of(images, labels, targets, indices)
-    return Result.join(list(Worker(job, as_classifier(model, device)).results([batch])))
+    return Result.join([part for _, part in Worker(job, as_classifier(model, device)).results([batch])])

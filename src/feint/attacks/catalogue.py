@@ -1,34 +1,48 @@
 """The attacks by name."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, get_type_hints
 
+from feint.attacks.gradient.ada_fgsm import AdaFGSM
 from feint.attacks.gradient.apgd import APGD
 from feint.attacks.gradient.bim import BIM
 from feint.attacks.gradient.fgsm import FGSM
+from feint.attacks.gradient.mi_fgsm import MIFGSM
 from feint.attacks.gradient.pgd import PGD
+from feint.attacks.minimal.carlini_wagner import CarliniWagner
 from feint.attacks.minimal.deepfool import DeepFool
+from feint.attacks.minimal.fmn import FMN
+from feint.attacks.minimal.jsma import JSMA
+from feint.attacks.minimal.lbfgs import LBFGS
+from feint.attacks.minimal.sigma_zero import SigmaZero
+from feint.attacks.minimal.superdeepfool import SuperDeepFool
 from feint.attacks.score.square import Square
 from feint.core.attack import Attack
 from feint.errors import InputError
 
-ATTACKS: dict[str, type[Attack]] = {attack.name: attack for attack in (FGSM, BIM, PGD, APGD, DeepFool, Square)}
+_WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM, Square
+_MINIMISING = DeepFool, SuperDeepFool, LBFGS, CarliniWagner, FMN, SigmaZero, JSMA
+ATTACKS: dict[str, type[Attack]] = {attack.name: attack for attack in (*_WITHIN_A_BOUND, *_MINIMISING)}
 
 
-def get_attack(attack: str | Attack, settings: dict[str, str] | None = None) -> Attack:
+def get_attack(
+    attack: str | Attack, settings: dict[str, str] | None = None, also: Sequence[type[Attack]] = ()
+) -> Attack:
     """The attack of that name, with `settings` given as text, as on a command line."""
     if isinstance(attack, Attack):
         return attack
-    if not isinstance(attack, str) or attack.lower() not in ATTACKS:
-        raise InputError(f"Unknown attack {attack!r}; choose from {', '.join(ATTACKS)}, or pass an Attack instance.")
-    kind = ATTACKS[attack.lower()]
+    known = ATTACKS | {kind.name: kind for kind in also}
+    if not isinstance(attack, str) or attack.lower() not in known:
+        raise InputError(f"Unknown attack {attack!r}; choose from {', '.join(known)}.")
+    kind = known[attack.lower()]
     types, names = get_type_hints(kind), [field.name for field in dataclasses.fields(kind)]
     values: dict[str, Any] = {}
     for option, text in (settings or {}).items():
         name = option.replace("-", "_")
         if name not in names:
-            known = ", ".join("--" + name.replace("_", "-") for name in names)
-            raise InputError(f"{kind.name} has no setting --{option}; it has {known}.")
+            offered = ", ".join("--" + name.replace("_", "-") for name in names)
+            raise InputError(f"{kind.name} has no setting --{option}; it has {offered}.")
         try:
             values[name] = types[name](text) if types[name] in (int, float) else text
         except ValueError:

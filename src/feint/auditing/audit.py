@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from feint.attacks import APGD, SigmaZero
 from feint.auditing.efforts import EFFORTS, EffortName
+from feint.auditing.minimal import minimise
 from feint.auditing.portfolio import SQUARE, Portfolio
 from feint.core.attack import Attack, setting
 from feint.core.batch import Batch
@@ -24,6 +26,8 @@ class Audit(Attack):
     """All the tactics, each on the images that the others left standing."""
 
     name = "audit"
+    norms = ("linf", "l2", "l1", "l0")
+    minimises = True
     needs = "scores"
     can_target = False
 
@@ -31,6 +35,13 @@ class Audit(Attack):
 
     def search(self, run: Run) -> None:
         Portfolio(run).carry_out(EFFORTS[self.effort])
+        specialist = {"l1": APGD(loss="margin"), "l0": SigmaZero(steps=200)}.get(run.norm.name)
+        if specialist is not None and self.effort != "quick" and run.prune():
+            with run.stage(specialist.name):
+                specialist.search(run.branch())
+
+    def search_smallest(self, run: Run) -> None:
+        minimise(run, self.effort, Audit(effort="quick").search)
 
     def findings(self, stages: list[Stage]) -> list[Finding]:
         by_square = sum(stage.broken for stage in stages if stage.name.startswith(SQUARE))
@@ -67,4 +78,4 @@ def audit(
     worker = Worker(Job.of(Audit(effort=effort), norm, eps, seed=seed, grid=grid), as_classifier(model, device))
     batch = Batch.of(images, labels, None, indices)
     spread = batch[:: max(1, len(batch) // 128)]
-    return Result.join(list(guarded(worker, [batch], lambda: [spread], allow=allow_chance)))
+    return Result.join([part for _, part in guarded(worker, [batch], lambda: [spread], allow=allow_chance)])

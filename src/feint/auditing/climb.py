@@ -1,13 +1,13 @@
 """The audit's one gradient routine: a short run towards a rival class."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from feint.attacks.schedules import cosine, fading
 from feint.core.losses import margin
-from feint.core.norms import LINF, usable
+from feint.core.norms import LINF
 from feint.core.rows import dot, per_row
 from feint.core.run import Run
 
@@ -29,13 +29,15 @@ def climb(
     *,
     rivals: Tensor | None = None,
     width: Tensor | None = None,
-    fading: bool = True,
+    fade: bool = True,
     stride: float = 2.0,
+    jitter: bool = False,
 ) -> Summit:
     """Steps that shrink along a cosine from `stride` times eps. Without `rivals` it follows the leading class.
 
     `width` smooths the backward pass of each row. It fades to nothing, so that the run first sees the
-    broad shape of the network and ends on its true slope.
+    broad shape of the network and ends on its true slope. `jitter` adds fading noise to the
+    steps, which lets a long run in linf escape the many local peaks of nearly equal height.
     """
     run = parent.branch()
     lead = torch.full_like(run.slack, -torch.inf)
@@ -46,19 +48,15 @@ def climb(
     state.momentum = per_row(momentum, start).to(start.dtype)
     if rivals is not None:
         state.rivals = rivals
-    is_smoothed = bool(state.width.any())
     for step in run.steps(steps):
-        fade = (1 - step / max(1, steps - 1)) ** 2 if fading else 1
-        probe = run.probe(
-            state.x,
-            rivals=None if rivals is None else state.rivals,
-            smoothing=state.width * fade if is_smoothed and fade > 0.01 else None,
-        )
+        smoothing = fading(state.width, step, steps) if fade else state.width
+        probe = run.probe(state.x, rivals=None if rivals is None else state.rivals, smoothing=smoothing)
         state.lead = torch.fmax(state.lead, probe.loss)
         state.velocity = probe.gradient.addcmul_(state.momentum, state.velocity)
-        direction = run.norm.ascent(state.velocity if run.norm is LINF else usable(state.x, state.velocity))
-        size = stride * (1 + math.cos(math.pi * step / steps)) / 2
-        state.x = run.project(direction.mul_(size * run.eps).add_(state.x))
+        move = run.stride(state.x, state.velocity)
+        if jitter and run.norm is LINF:
+            move.addcmul_(run.uniform(*start.shape[1:]).sub_(0.5), 4 * (1 - step / steps) * run.eps)
+        state.x = run.project(move.mul_(stride * cosine(step, steps)).add_(state.x))
         if step == 0:
             summit.promise[run.origin] = dot(probe.gradient, state.x - start[run.origin]).to(lead.dtype)
             if rivals is None:
@@ -67,10 +65,10 @@ def climb(
     if rivals is None:
         lead = margin(logits, run.goal)
         if len(run) > 0:
-            cosine = torch.cosine_similarity(state.first.flatten(1), state.velocity.flatten(1), eps=1e-30)
-            summit.agreement[run.origin] = cosine.to(lead.dtype)
+            agreement = torch.cosine_similarity(state.first.flatten(1), state.velocity.flatten(1), eps=1e-30)
+            summit.agreement[run.origin] = agreement.to(lead.dtype)
     else:
-        lead = run.goal.lead(logits, logits.gather(1, state.rivals[:, None]))[:, 0]
+        lead = run.goal.leads(logits, state.rivals)
     summit.lead[run.origin], summit.x[run.origin] = torch.fmax(state.lead, lead), state.x
     summit.logits[run.origin] = logits
     return summit

@@ -34,6 +34,7 @@ class Round:
     rugged: Entry
     trend: float = 0.0
     precise: bool = False
+    jitter: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,16 @@ STANDARD: Plan = (
         Entry(0.08, (0.6, 1.0, 0.6, 0.3, 0.6, 1.0, 0.6, 0.1)),
         precise=True,
     ),
-    Round(120, Entry(0, ()), Entry(0.02, (0.15,)), Entry(0, (0.3,)), trend=1.2),
-    Round(160, Entry(0, ()), Entry(0, (0.15, 0.3, 0.0)), Entry(0, (0.3, 0.6)), trend=0.25),
+    Round(120, Entry(0, ()), Entry(0, (0.15,)), Entry(0, (0.3,)), trend=1.2),
+    Round(
+        140,
+        Entry(0.008, (0.0, 0.0, 0.0)),
+        Entry(0.025, (0.0, 0.0, 0.0, 0.0, 0.15)),
+        Entry(0.015, (0.0, 0.0, 0.3, 0.6)),
+        trend=0.2,
+        precise=True,
+        jitter=True,
+    ),
     Queries(2000, 1.0, reach=1),
     Queries(5000, 1.0, reach=0.4),
 )
@@ -79,7 +88,7 @@ THOROUGH: Plan = (
     Round(60, Entry(0.2, _MIXED, 1), Entry(0.3, _MIXED, 1), Entry(0.4, _MIXED, 1)),
     Queries(1000, 0.0),
     Round(40, Entry(0.03, 4 * _MIXED), Entry(0.06, 2 * _MIXED), Entry(0.1, 12 * _MIXED), precise=True),
-    Round(300, Entry(0.02, _MIXED), Entry(0.05, _MIXED), Entry(0.05, _MIXED), trend=0.5, precise=True),
+    Round(300, Entry(0.02, _MIXED), Entry(0.05, _MIXED), Entry(0.05, _MIXED), trend=0.5, precise=True, jitter=True),
     Queries(10000, 1.0, reach=0.4),
 )
 EFFORTS: dict[EffortName, Plan] = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}

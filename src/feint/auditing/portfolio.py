@@ -46,7 +46,7 @@ class Portfolio:
                     self._pursue(part)
                 if rounds == 1:
                     self.state.early = self.state.leads.amax(1)
-            else:
+            elif run.norm.name in Square.norms:
                 self._query(part)
 
     def _open(self) -> None:
@@ -54,8 +54,8 @@ class Portfolio:
         summit = climb(run, run.images, 4)
         logits, leader = run.clean_logits, run.goal.rivals(summit.logits, 1)
         state.rivals = run.goal.rivals(logits.scatter(1, leader, torch.inf), RIVALS)
-        state.clean = run.goal.lead(logits, logits.gather(1, state.rivals))
-        state.leads = run.goal.lead(summit.logits, summit.logits.gather(1, state.rivals))
+        state.clean = run.goal.leads(logits, state.rivals)
+        state.leads = run.goal.leads(summit.logits, state.rivals)
         state.leads[:, 0] = summit.lead
         state.start, state.early = margin(logits, run.goal), summit.lead
         state.gradient_margin, state.promise, state.agreement = summit.lead, summit.promise, summit.agreement
@@ -65,7 +65,7 @@ class Portfolio:
         """The terrain round an image shows in how its gradient turns, and in how well a smoothed one does."""
         run, state = self.run, self.state
         width = torch.full_like(state.start, 0.4)
-        lead = climb(run, run.images, 4, rivals=state.rivals[:, 0], width=width, fading=False).lead
+        lead = climb(run, run.images, 4, rivals=state.rivals[:, 0], width=width, fade=False).lead
         plain, smoothed = state.leads[:, 0] - state.start, lead - state.start
         is_rugged = (smoothed >= 1.05 * plain) | (state.agreement < 0.6)
         is_curved = (smoothed >= 0.99 * plain) | (state.agreement < 0.82)
@@ -78,7 +78,7 @@ class Portfolio:
         for terrain, steps, width in ((FLAT, 2, 0.0), (CURVED, 3, 0.0), (RUGGED, 5, 0.6)):
             chosen = state.clean.isfinite() & (state.terrain == terrain)[:, None]
             chosen[:, 0] &= width > 0  # the opening has dealt with it
-            self._climb(chosen, steps, torch.full_like(state.start, width)[:, None], random_start=False)
+            self._climb(chosen, steps, torch.full_like(state.start, width)[:, None])
 
     def _pursue(self, round_: Round) -> None:
         state, entries = self.state, (round_.flat, round_.curved, round_.rugged)
@@ -92,26 +92,31 @@ class Portfolio:
         chosen |= place < by_terrain([[entry.favourites] for entry in entries])
         best = state.leads.amax(1)
         gain = best - state.early
-        is_slow = gain > 0.04 * (best - state.start) + self.run.error
+        is_slow = (gain > 0.04 * (best - state.start) + self.run.error) & (state.terrain != FLAT)
         chosen |= is_slow[:, None] & (-state.leads < round_.trend * gain[:, None]) & (round_.trend > 0)
         most = max(len(entry.widths) for entry in entries)
         widths = by_terrain([[*entry.widths, *[torch.nan] * (most - len(entry.widths))] for entry in entries])
         for some in widths.split(8, 1):
-            self._climb(chosen & state.clean.isfinite(), round_.steps, some, precise=round_.precise)
+            self._climb(chosen & state.clean.isfinite(), round_.steps, some, round_)
 
-    def _climb(
-        self, chosen: Tensor, steps: int, widths: Tensor, *, random_start: bool = True, precise: bool = False
-    ) -> None:
-        """One run for each chosen (image, rival) pair and each of the image's widths that is not NaN."""
+    def _climb(self, chosen: Tensor, steps: int, widths: Tensor, round_: Round | None = None) -> None:
+        """One run for each chosen (image, rival) pair and each width that is not NaN; in a round, from a random start."""
         state = self.state
         rows, columns, variants = (chosen[:, :, None] & ~widths.isnan()[:, None]).nonzero().unbind(1)
         if len(rows) == 0:
             return
-        branch = self.run.branch(rows, precise=precise)
-        start = branch.random_point() if random_start else branch.images
-        summit = climb(branch, start, steps, rivals=state.rivals[rows, columns], width=widths[rows, variants])
+        branch = self.run.branch(rows, precise=round_ is not None and round_.precise)
+        start = branch.random_point() if round_ else branch.images
+        summit = climb(
+            branch,
+            start,
+            steps,
+            rivals=state.rivals[rows, columns],
+            width=widths[rows, variants],
+            jitter=round_ is not None and round_.jitter,
+        )
         smoothed = widths[rows, variants] >= 0.3
-        if random_start:
+        if round_:
             self._reconsider(rows, summit.lead, smoothed)
         self._note(rows, summit)
         state.leads.view(-1).scatter_reduce_(0, rows * chosen.shape[1] + columns, summit.lead, "amax")
@@ -129,7 +134,7 @@ class Portfolio:
     def _note(self, rows: Tensor, summit: Summit) -> None:
         """A run towards one rival also shows how close the others have come."""
         state = self.state
-        leads = self.run.goal[rows].lead(summit.logits, summit.logits.gather(1, state.rivals[rows]))
+        leads = self.run.goal[rows].leads(summit.logits, state.rivals[rows])
         state.leads.scatter_reduce_(0, rows[:, None].expand_as(leads), leads.nan_to_num(-torch.inf), "amax")
 
     def _query(self, queries: Queries) -> None:
@@ -146,7 +151,7 @@ class Portfolio:
         if len(rows) == 0:
             return
         with run.stage(f"{SQUARE}, {queries.steps} queries"):
-            branch = run.branch(rows)
+            branch = run.branch(rows, precise=queries.steps >= 100)
             found = Square(steps=queries.steps, area=0.3).explore(branch)
             rows = branch.origin
             state.square_margin[rows] = torch.maximum(state.square_margin[rows], found.margin)

@@ -14,10 +14,8 @@ def command(
     attack: Annotated[str, typer.Option("--attack", "-a", help="A name from: feint list")] = "pgd",
     norm: options.Norm = "linf",
     eps: options.Eps = None,
-    target: Annotated[
-        str | None, typer.Option(help="A class to aim at, by number or name; 'column' takes each image's from DATA.")
-    ] = None,
-    queries: Annotated[int | None, typer.Option(help="The most queries per image, for each eps.")] = None,
+    target: options.Target = None,
+    queries: options.Queries = None,
     out: options.Out = None,
     fail_under: options.FailUnder = None,
     save_images: options.SaveImages = False,

@@ -29,7 +29,7 @@ def command(
     batch_size: options.BatchSize = None,
     allow_chance: options.AllowChance = False,
 ) -> None:
-    """Measure accuracy under the worst perturbation found for each image."""
+    """Find the worst case for each image, and report accuracy."""
     request = Request.of("audit", locals())
     from feint.auditing.audit import Audit
     from feint.cli.running import run

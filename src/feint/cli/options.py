@@ -25,6 +25,10 @@ Eps = Annotated[
     str | None,
     Option(help="The bound on pixels in [0, 1], as 8/255; several as 0,1/255,4/255. Without it: as small as possible."),
 ]
+Target = Annotated[
+    str | None, Option(help="A class to aim at, by number or name; 'column' takes each image's from DATA.")
+]
+Queries = Annotated[int | None, Option(help="The most queries per image, for each eps.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The output folder. Default: one named after the run.")]
 FailUnder = Annotated[
     str | None, Option(metavar="SHARE", help="Exit with status 1 if accuracy at the largest eps is below 0.4 or 40%.")

@@ -1,4 +1,4 @@
-"""The options that `audit`, `attack` and `demo` have in common."""
+"""The options that the commands have in common."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    command: Literal["audit", "attack"]
+    command: Literal["audit", "attack", "compare"]
     arguments: list[str]
     model: str
     data: str
@@ -32,7 +32,7 @@ class Request:
     allow_chance: bool = False
 
     @classmethod
-    def of(cls, command: Literal["audit", "attack"], parameters: dict[str, Any]) -> "Request":
+    def of(cls, command: Literal["audit", "attack", "compare"], parameters: dict[str, Any]) -> "Request":
         """From a command's own parameters, by name."""
         shared = {name: value for name, value in parameters.items() if name in cls.__dataclass_fields__}
         return cls(command=command, arguments=parameters["context"].obj, **shared)

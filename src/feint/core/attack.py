@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 from feint.core.findings import Finding
 from feint.core.result import Stage
 from feint.core.run import Run
+from feint.core.smallest import seek_smallest
 from feint.core.threat import Threat
 from feint.errors import InputError
 
@@ -24,11 +25,18 @@ class Attack:
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     needs: ClassVar[Literal["gradients", "scores"]] = "gradients"
     minimises: ClassVar[bool] = False
-    """Whether it seeks the smallest perturbation by itself. Otherwise it needs a bound."""
+    """Whether it seeks the smallest perturbation by itself."""
     can_target: ClassVar[bool] = True
 
     def search(self, run: Run) -> None:
         raise NotImplementedError
+
+    def search_smallest(self, run: Run) -> None:
+        """The search without a bound. For an attack that needs one, a bisection of eps."""
+        if self.minimises:
+            self.search(run)
+        else:
+            seek_smallest(run, lambda trial, _: self.search(trial))
 
     def findings(self, stages: list[Stage]) -> list[Finding]:
         """What the course of the search says about the model."""

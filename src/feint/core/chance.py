@@ -21,14 +21,14 @@ def is_near_chance(correct: int, count: int, classes: int) -> bool:
 
 def guarded(
     worker: Worker, batches: Iterable[Batch], spread: Callable[[], Iterable[Batch]], *, allow: bool
-) -> Iterator[Result]:
+) -> Iterator[tuple[Batch, Result]]:
     """The worker's results, unless the model does no better than guessing.
 
     Data sorted by class may merely begin with a hard class, so `spread()`, a sample from all over
     the data set, has the last word.
     """
     correct = count = 0
-    for result in worker.results(batches):
+    for batch, result in worker.results(batches):
         assert worker.evaluator is not None
         classes = worker.evaluator.classes
         correct, count = correct + int(result.correct.sum()), count + int((result.clean_prediction >= 0).sum())
@@ -39,14 +39,13 @@ def guarded(
             cause = f"Clean accuracy is {correct / count:.1%}, no better than guessing among {classes} classes."
             finding = Finding("chance-accuracy", cause, f"Check for {CAUSES}.")
             result = dataclasses.replace(result, warnings=[*result.warnings, finding])
-        yield result
+        yield batch, result
 
 
 def _stop_if_confirmed(worker: Worker, sample: Iterable[Batch], classes: int) -> None:
-    threat = dataclasses.replace(worker.job.threats[0], eps=0.0)
-    clean = Worker(dataclasses.replace(worker.job, threats=(threat,)), worker.classifier)
+    clean = Worker(worker.job.clean(), worker.classifier)
     clean.evaluator = worker.evaluator
-    result = Result.join([part.without_images() for part in clean.results(sample)])
+    result = Result.join([part.without_images() for _, part in clean.results(sample)])
     correct, count = int(result.correct.sum()), max(1, int((result.clean_prediction >= 0).sum()))
     if is_near_chance(correct, count, classes):
         raise InputError(

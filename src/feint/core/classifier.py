@@ -26,6 +26,14 @@ class Geometry:
     resize: int | tuple[int, int]
     interpolation: str = "bilinear"
 
+    def plan(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The size to resize an image to, and the crop's top left corner, as torchvision computes them."""
+        if isinstance(self.resize, int):
+            height, width = (int(self.resize * side / min(height, width)) for side in (height, width))
+        else:
+            height, width = self.resize
+        return (height, width), (round((height - self.size[0]) / 2), round((width - self.size[1]) / 2))
+
 
 class Classifier(nn.Module):
     """A network with its normalisation inside, and what is known about its inputs and classes.
@@ -82,6 +90,21 @@ class Classifier(nn.Module):
     def _first_weight(self) -> Tensor | None:
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+    def fitted(self, x: Tensor) -> Tensor:
+        """Images of another size or colour, brought to this model's input the way a file would be."""
+        if (geometry := self.geometry) is None:
+            return x
+        if x.shape[1] == 3 and geometry.channels == 1:
+            x = (x * x.new_tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
+        if x.shape[2:] != geometry.size:
+            scaled, (top, left) = geometry.plan(x.shape[2], x.shape[3])
+            mode = "bilinear" if geometry.interpolation == "bilinear" else "bicubic"
+            x = nn.functional.interpolate(x, scaled, mode=mode, antialias=True)
+            x = nn.functional.pad(
+                x, (-left, geometry.size[1] + left - scaled[1], -top, geometry.size[0] + top - scaled[0])
+            )
+        return (x.expand(-1, geometry.channels, -1, -1) if x.shape[1] == 1 else x).clamp(0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self._first_weight()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from feint.core.execution.evaluator import SEARCH_DRAWS, VERDICT_DRAWS, Evaluator
 from feint.core.findings import Finding
+from feint.core.losses import HUGE_SPREAD, TINY_SPREAD
 
 UNLABELLED = Finding(
     "no-labels",
@@ -28,7 +29,7 @@ def model_findings(evaluator: Evaluator, typical_spread: float, blind: int, erro
             "The model returns probabilities, which can flatten gradients.",
             "Their logarithms were attacked; return logits if you can.",
         )
-    if not survey.noisy and (typical_spread > 150 or 0 < typical_spread < 0.05):
+    if not survey.noisy and (typical_spread > HUGE_SPREAD or 0 < typical_spread < TINY_SPREAD):
         yield Finding(
             "rescaled-output",
             f"The logits span about {typical_spread:.3g} per image, a scale at which cross-entropy misleads.",

@@ -26,7 +26,7 @@ def tighten(run: Run, x: Tensor, tolerance: float = 2e-3) -> None:
         state.low, state.high = torch.where(firm, state.low, state.scale), torch.where(firm, state.scale, state.high)
         slope = (margins - state.last_margin) / (state.scale - state.last)
         root = state.scale + (state.aim - margins) / slope
-        is_close = (slope > 0) & (state.scale - root < tolerance * state.scale)
+        is_close = ((slope > 0) & (state.scale - root < tolerance * state.scale)) | (run.norm is L0)
         run.retire((firm & is_close) | (state.high - state.low < tolerance * state.low))
         state.last, state.last_margin = state.scale, margins
         guess = root * (1 + tolerance / 3)

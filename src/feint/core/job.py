@@ -68,6 +68,10 @@ class Job:
             raise InputError("The strongest example needs a bound: give eps.")
         return cls(attack, tuple(Threat(get_norm(norm), bound, queries) for bound in bounds), stop, seed, grid)
 
+    def clean(self) -> "Job":
+        """The same job at eps 0: the clean pass and nothing else."""
+        return dataclasses.replace(self, threats=(Threat(self.threats[0].norm, 0.0),))
+
     @property
     def eps(self) -> tuple[float, ...]:
         return tuple(threat.eps for threat in self.threats if threat.eps is not None)
@@ -83,10 +87,10 @@ class Worker:
         self._errors: Counter[str] = Counter()
         self._spread, self._judged, self._blind = 0.0, 0, 0
 
-    def results(self, batches: Iterable[Batch]) -> Iterator[Result]:
+    def results(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Result]]:
         for batch in batches:
             for block in batch.blocks(block_size(batch.images[0].numel(), self.classifier.device)):
-                yield self.process(block)
+                yield block, self.process(block)
 
     def process(self, batch: Batch) -> Result:
         self.job.attack.require(self.job.threats[0], batch.targets is not None)
@@ -175,7 +179,7 @@ class _Block:
         ledger = self._ledger(rows, threat, self.job.stop)
         run = Run.start(ledger, self.keys[rows])
         with run.stage(attack.name):
-            attack.search(run.branch())
+            (attack.search if run.bounded else attack.search_smallest)(run.branch())
             if ledger.stop == "smallest":
                 _settle(run, ledger)
             ledger.close()

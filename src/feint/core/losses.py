@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+TINY_SPREAD, HUGE_SPREAD = 0.02, 150
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -18,9 +20,10 @@ class Goal:
 
     @classmethod
     def of(cls, clean_logits: Tensor, labels: Tensor, targets: Tensor | None) -> "Goal":
-        # Ordinary logits keep a temperature of 1; huge or tiny ones are brought into that range.
+        # Ordinary logits keep a temperature of 1; huge or tiny ones are brought to a range of 10.
         spread = (clean_logits.amax(1) - clean_logits.amin(1)).nan_to_num(1, 1).clamp_min(1e-30)
-        return cls(labels if targets is None else targets, targets is not None, spread / spread.clamp(0.5, 60))
+        temperature = torch.where((spread > HUGE_SPREAD) | (spread < TINY_SPREAD), spread / 10, 1)
+        return cls(labels if targets is None else targets, targets is not None, temperature)
 
     def __getitem__(self, rows: Tensor | slice) -> "Goal":
         return Goal(self.classes[rows], self.targeted, self.temperature[rows])
@@ -40,6 +43,12 @@ class Goal:
         """How far the attacker's side is ahead, with `other` (N, R) set against the goal's class."""
         own = logits.gather(1, self.classes[:, None])
         return own - other if self.targeted else other - own
+
+    def leads(self, logits: Tensor, rivals: Tensor) -> Tensor:
+        """The lead with each of `rivals`, (N,) or (N, R), as the other class."""
+        if rivals.dim() == 1:
+            return self.leads(logits, rivals[:, None]).squeeze(1)
+        return self.lead(logits, logits.gather(1, rivals))
 
 
 Loss = Callable[[Tensor, Goal], Tensor]

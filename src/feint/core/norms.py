@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from feint.core.random import to_normal
-from feint.core.rows import per_row
+from feint.core.rows import per_row, where_true
 from feint.errors import InputError
 
 
@@ -18,6 +18,7 @@ class Norm:
     size(delta): the length of a perturbation.
     dual(gradient): how much a linear score can gain from a perturbation of length 1.
     ascent(gradient): a step of length 1 along which that score rises.
+    stride(images, x, gradient, eps): a full-sized step from x for an iterative search within eps.
     project(images, x, eps): the point nearest to x that is within eps of the image and inside [0, 1].
     sample(uniforms, eps): a random perturbation of length at most eps, from uniform draws.
     """
@@ -26,13 +27,14 @@ class Norm:
     size: Callable[[Tensor], Tensor] = field(repr=False)
     dual: Callable[[Tensor], Tensor] = field(repr=False)
     ascent: Callable[[Tensor], Tensor] = field(repr=False)
+    stride: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = field(repr=False)
     project: Callable[[Tensor, Tensor, Tensor], Tensor] = field(repr=False)
     sample: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
 
 
 def usable(x: Tensor, direction: Tensor) -> Tensor:
     """`direction` without the entries that would push a pixel of x out of [0, 1]."""
-    return direction * torch.where(direction > 0, x < 1, x > 0)
+    return direction.clamp(x.mul(-1e30).clamp_(max=0), (1 - x).clamp_(min=0).mul_(1e30))
 
 
 def _largest(delta: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ def _pixels(delta: Tensor) -> Tensor:
     return (delta != 0).any(1).flatten(1).sum(1).to(delta.dtype)
 
 
-def _unit(vector: Tensor, size: Callable[[Tensor], Tensor]) -> Tensor:
+def unit(vector: Tensor, size: Callable[[Tensor], Tensor]) -> Tensor:
     return vector / per_row(size(vector).clamp_min(torch.finfo(vector.dtype).tiny), vector)
 
 
@@ -60,6 +62,16 @@ def _project_linf(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
 
 
 def _project_l2(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
+    delta = x - images
+    scale = (eps / per_row(_length(delta).clamp_min(torch.finfo(x.dtype).tiny), x)).clamp_(max=1)
+    nearest = delta.mul_(scale).add_(images).clamp_(0, 1)
+    short = where_true((scale.flatten() < 1) & (_length(nearest - images) < (1 - 1e-4) * eps.flatten()))
+    if len(short) > 0:
+        nearest[short] = _project_l2_at_the_box(images[short], x[short], eps[short])
+    return nearest
+
+
+def _project_l2_at_the_box(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
     """The nearest point is clip(images + t * delta) for the largest t <= 1 that stays in the ball.
 
     Its squared length is concave and piecewise linear in t^2, so Newton's method climbs to that t
@@ -74,7 +86,7 @@ def _project_l2(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
     for _ in range(12):
         spent = torch.minimum(wanted * share, allowed)
         spare = budget - spent.sum(1, keepdim=True)
-        unsettled = (spare > 1e-5 * budget) & (share < 1)
+        unsettled = (spare > 2e-4 * budget) & (share < 1)
         if not unsettled.any():
             break
         slope = (allowed - spent).sign_().mul_(wanted).sum(1, keepdim=True)
@@ -117,7 +129,16 @@ def _project_l0(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
 
 def _ascent_l1(gradient: Tensor) -> Tensor:
     # The steepest step moves one entry, which the box stops at once. A cube spreads it over the steepest few.
-    return _unit(_unit(gradient, _largest).pow_(3), _total)
+    return unit(unit(gradient, _largest).pow_(3), _total)
+
+
+def _stride_l1(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
+    # Entries that x has saturated keep their push, or the projection's shrinking would undo them.
+    return _ascent_l1(usable(images, gradient)).mul_(2 * eps)
+
+
+def _stride_l0(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
+    return unit(usable(images, gradient), _largest)
 
 
 def _ascent_l0(gradient: Tensor) -> Tensor:
@@ -130,17 +151,42 @@ def _sample_l0(uniforms: Tensor, eps: Tensor) -> Tensor:
     return (2 * (uniforms * 256).frac() - 1) * _top_pixels(uniforms[:, :1], eps)
 
 
-LINF = Norm("linf", _largest, _total, torch.sign, _project_linf, lambda draws, eps: (2 * draws - 1) * eps)
+LINF = Norm(
+    "linf",
+    size=_largest,
+    dual=_total,
+    ascent=torch.sign,
+    stride=lambda images, x, gradient, eps: gradient.sign().mul_(eps),
+    project=_project_linf,
+    sample=lambda draws, eps: (2 * draws - 1) * eps,
+)
 L2 = Norm(
     "l2",
-    _length,
-    _length,
-    lambda gradient: _unit(gradient, _length),
-    _project_l2,
-    lambda draws, eps: _unit(to_normal(draws), _length) * eps,
+    size=_length,
+    dual=_length,
+    ascent=lambda gradient: unit(gradient, _length),
+    stride=lambda images, x, gradient, eps: unit(usable(x, gradient), _length).mul_(eps),
+    project=_project_l2,
+    sample=lambda draws, eps: unit(to_normal(draws), _length) * eps,
 )
-L1 = Norm("l1", _total, _largest, _ascent_l1, _project_l1, lambda draws, eps: _ascent_l1(to_normal(draws)) * eps)
-L0 = Norm("l0", _pixels, lambda gradient: _largest(gradient.abs().sum(1)), _ascent_l0, _project_l0, _sample_l0)
+L1 = Norm(
+    "l1",
+    size=_total,
+    dual=_largest,
+    ascent=_ascent_l1,
+    stride=_stride_l1,
+    project=_project_l1,
+    sample=lambda draws, eps: _ascent_l1(to_normal(draws)) * eps,
+)
+L0 = Norm(
+    "l0",
+    size=_pixels,
+    dual=lambda gradient: _largest(gradient.abs().sum(1)),
+    ascent=_ascent_l0,
+    stride=_stride_l0,
+    project=_project_l0,
+    sample=_sample_l0,
+)
 NORMS = {norm.name: norm for norm in (LINF, L2, L1, L0)}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from feint.core import random
 from feint.core.ledger import Ledger, within
-from feint.core.losses import LOSSES, LossName, margin
+from feint.core.losses import LOSSES, Goal, Loss, LossName, margin
 from feint.core.rows import occurrence, per_row, spread_over, where_true
 
 
@@ -92,15 +92,6 @@ class Run:
         """When minimising: the size of each image's least sure success so far, or inf."""
         return self._ledger.distance[self._rows.owners].to(self.images.dtype)
 
-    def closest(self) -> Tensor:
-        """When minimising: that success, or the image where there is none."""
-        ledger, owners = self._ledger, self._rows.owners
-        x = self.images
-        for best in (ledger.likely, ledger.checked):
-            is_best = best.held & (best.merit == -ledger.distance)
-            x = torch.where(per_row(is_best[owners], x), best.points[owners], x)
-        return x
-
     # Rows
 
     def state(self, **tensors: Tensor) -> State:
@@ -178,6 +169,10 @@ class Run:
     def random_point(self) -> Tensor:
         return self.project(self.images + self.norm.sample(self.uniform(*self.images.shape[1:]), self.eps))
 
+    def stride(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """A step from x, uphill and about as long as eps."""
+        return self.norm.stride(self.images, x, gradient, self.eps)
+
     def project(self, x: Tensor, eps: Tensor | None = None) -> Tensor:
         if eps is None and not self.bounded:
             return x.clamp(0, 1)
@@ -209,41 +204,43 @@ class Run:
         return self.probe(x, loss).gradient
 
     def probe(
-        self, x: Tensor, loss: LossName = "margin", *, rivals: Tensor | None = None, smoothing: Tensor | None = None
+        self,
+        x: Tensor,
+        loss: LossName | Loss = "margin",
+        *,
+        rivals: Tensor | None = None,
+        smoothing: Tensor | None = None,
     ) -> Probe:
         """Logits, loss and its gradient at x.
 
-        With `rivals` the loss is the lead of that class over the goal's; (N, R) rivals give R losses
-        and R gradients from one forward pass. `smoothing` is a width per row for the backward pass.
+        With `rivals` the loss is the lead of that class over the goal's. (N, R) rivals, or a function
+        that gives (N, R) losses, yield R gradients from one forward pass. `smoothing` is a width per
+        row for the backward pass.
         """
         ledger, evaluator = self._ledger, self._ledger.evaluator
         live, owners, points = self._admit(x, evaluator.search_draws)
-        table = None if rivals is None else rivals[:, None] if rivals.dim() == 1 else rivals
-        columns, goal = 1 if table is None else table.shape[1], self.goal
-        if live is not None:
-            goal, table = goal[live], None if table is None else table[live]
-            smoothing = None if smoothing is None else smoothing[live]
+        chosen = slice(None) if live is None else live
+        goal, admitted_rivals = self.goal[chosen], None if rivals is None else rivals[chosen]
+
+        def losses(logits: Tensor, goal: Goal, rivals: Tensor | None) -> Tensor:
+            if rivals is not None:
+                return goal.leads(logits, rivals)
+            return (LOSSES[loss] if isinstance(loss, str) else loss)(logits, goal)
 
         def objective(logits: Tensor, rows: slice) -> Tensor:
-            if table is None:
-                return LOSSES[loss](logits, goal[rows])[:, None]
-            return goal[rows].lead(logits, logits.gather(1, table[rows]))
+            return losses(logits, goal[rows], None if admitted_rivals is None else admitted_rivals[rows])
 
         if len(owners) > 0:
-            logits, values, gradients = evaluator.gradients(points, objective, smoothing, self.precise)
-            ledger.charge(ledger.backward, owners, columns * evaluator.search_draws)
-            ledger.note_gradients(owners, gradients)
-            ledger.record(owners, points, logits, evaluator.error(self.precise))
-        if live is not None or len(owners) == 0:
-            blank = self.clean_logits
-            blanks = blank, blank.new_full((len(x), columns), -torch.inf), x.new_zeros(len(x), columns, *x.shape[1:])
-            if live is None or len(owners) == 0:
-                logits, values, gradients = blanks
-            else:
-                logits, values, gradients = map(spread_over, [live] * 3, (logits, values, gradients), blanks)
-        if rivals is None or rivals.dim() == 1:
-            values, gradients = values[:, 0], gradients[:, 0]
-        return Probe(logits, values, gradients)
+            widths = None if smoothing is None else smoothing[chosen]
+            probe = Probe(*evaluator.gradients(points, objective, widths, self.precise))
+            ledger.charge(ledger.backward, owners, probe.loss[0].numel() * evaluator.search_draws)
+            ledger.note_gradients(owners, probe.gradient)
+            ledger.record(owners, points, probe.logits, evaluator.error(self.precise))
+            if live is None:
+                return probe
+        values = torch.full_like(losses(self.clean_logits, self.goal, rivals), -torch.inf)
+        blank = Probe(self.clean_logits, values, x.new_zeros(*values.shape, *x.shape[1:]))
+        return blank if live is None or len(owners) == 0 else Probe(*map(spread_over, [live] * 3, probe, blank))
 
     def _admit(self, x: Tensor, draws: int) -> tuple[Tensor | None, Tensor, Tensor]:
         """Charge for the rows that may be evaluated: their mask (None for all), owners and points."""

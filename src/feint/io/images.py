@@ -74,13 +74,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 
 def _resize_and_crop(image: Image.Image, geometry: Geometry) -> Image.Image:
-    """The arithmetic of torchvision's Resize and CenterCrop."""
-    if isinstance(geometry.resize, int):
-        height, width = (int(geometry.resize * side / min(image.size)) for side in (image.height, image.width))
-    else:
-        height, width = geometry.resize
+    (height, width), (top, left) = geometry.plan(image.height, image.width)
     if height * width > MOST_PIXELS:
         raise ValueError(f"{image.width} x {image.height} is too narrow to resize")
     image = image.resize((width, height), Image.Resampling[geometry.interpolation.upper()])
-    top, left = round((height - geometry.size[0]) / 2), round((width - geometry.size[1]) / 2)
     return image.crop((left, top, left + geometry.size[1], top + geometry.size[0]))

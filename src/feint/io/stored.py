@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from feint.comparing.tables import Score, Transfer
 from feint.errors import InputError, first_line
 
 FORMAT_VERSION = 1
@@ -14,7 +15,7 @@ FORMAT_VERSION = 1
 class Recipe(BaseModel):
     """All that decides the outcome. Two runs with equal recipes are the same run."""
 
-    command: Literal["audit", "attack"]
+    command: Literal["audit", "attack", "compare"]
     model: str
     model_sha256: str
     data: str
@@ -117,7 +118,16 @@ class StoredResult(Claim):
     environment: Environment
 
 
-def read_result(folder: Path) -> StoredResult:
+class StoredComparison(Claim):
+    images: int
+    scores: list[Score]
+    transfers: list[Transfer]
+    warnings: list[StoredFinding]
+    command_line: str
+    device: str
+
+
+def read_result(folder: Path) -> StoredResult | StoredComparison:
     path = folder / "result.json"
     if not path.is_file():
         raise InputError(f"There is no result.json in {folder}.")
@@ -125,7 +135,7 @@ def read_result(folder: Path) -> StoredResult:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version!r}; this feint reads up to {FORMAT_VERSION}.")
-        return StoredResult.model_validate(content)
+        return (StoredComparison if content["recipe"]["command"] == "compare" else StoredResult).model_validate(content)
     except InputError:
         raise
     except ValidationError as error:

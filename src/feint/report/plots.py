@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. They hold numbers only, never users' text."""
+"""The report's charts, as SVG. They hold numbers and attacks' names, never users' text."""
 
 import io
 import itertools
@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from feint.comparing.tables import Score
 from feint.io.stored import StoredResult
 from feint.report.wording import NORM_NAMES, format_eps
 
@@ -42,6 +43,18 @@ def survivors_curve(result: StoredResult) -> bytes:
     axes.set(xlabel="Passes through the model", ylabel="Images still standing", ylim=(0, max(1, attacked) * 1.05))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(figure)
+
+
+def success_curves(scores: list[Score]) -> bytes:
+    figure, axes = _canvas()
+    end = 1.5 * max([1, *(queries for score in scores for queries, _ in score.curve)])
+    for score in scores:
+        queries, shares = zip((1, 0.0), *score.curve, strict=True)
+        axes.step([*queries, end], [*shares, shares[-1]], where="post", label=score.attack)
+    axes.set(xscale="log", xlabel="Queries per image", ylabel="Broken", ylim=(0, 1.02))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, fontsize=9)
     return _svg(figure)
 
 

@@ -4,13 +4,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feint.io.stored import StoredResult
+from feint.io.stored import StoredFinding, StoredResult
 from feint.report import wording
 
 
 def plain(text: str, style: str = "") -> Text:
     """Users' text, with no markup read into it and no control characters left."""
     return Text("".join(character if character.isprintable() else "?" for character in text), style)
+
+
+def print_warnings(console: Console, warnings: list[StoredFinding]) -> None:
+    for finding in warnings:
+        console.print(plain(f"Warning ({finding.code}): {finding.cause} {finding.remedy}", "yellow"))
 
 
 def print_summary(console: Console, result: StoredResult) -> None:
@@ -32,7 +37,6 @@ def print_summary(console: Console, result: StoredResult) -> None:
         console.print()
         console.print(curve)
     console.print()
-    for finding in result.warnings:
-        console.print(plain(f"Warning ({finding.code}): {finding.cause} {finding.remedy}", "yellow"))
+    print_warnings(console, result.warnings)
     for image in result.unjudged[:5]:
         console.print(plain(f"  {image.name}: {image.cause}"))

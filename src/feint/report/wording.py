@@ -1,6 +1,6 @@
 """The sentences that the report and the terminal share."""
 
-from feint.io.stored import StoredResult
+from feint.io.stored import Recipe, StoredResult
 
 NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 
@@ -17,8 +17,7 @@ def percent(share: float) -> str:
     return f"{share:.2%}" if 0 < min(share, 1 - share) < 0.001 else f"{share:.1%}"
 
 
-def threat(result: StoredResult) -> str:
-    recipe = result.recipe
+def threat(recipe: Recipe) -> str:
     norm = NORM_NAMES.get(recipe.norm, recipe.norm)
     return f"{norm} ≤ {format_eps(recipe.eps[-1])}" if recipe.eps else norm
 
@@ -32,18 +31,18 @@ def verdict(result: StoredResult) -> str:
     if not recipe.eps:
         if result.median_distance is None:
             standing = percent(result.robust_accuracy)
-            return f"No median distance was found in {threat(result)}: {standing} of {images} kept their class."
+            return f"No median distance was found in {threat(result.recipe)}: {standing} of {images} kept their class."
         return (
             f"Half of the attacked images are fooled by a change of {result.median_distance:.3g} or less in "
-            f"{threat(result)}; clean accuracy is {percent(result.clean_accuracy)} on {images}."
+            f"{threat(result.recipe)}; clean accuracy is {percent(result.clean_accuracy)} on {images}."
         )
     low, high = map(percent, result.interval)
     robust = f"{percent(result.robust_accuracy)} (95% interval {low} to {high})"
     if not result.labelled:
-        return f"Under {attacker} at {threat(result)}, the model keeps its own answer on {robust} of {images}."
+        return f"Under {attacker} at {threat(result.recipe)}, the model keeps its own answer on {robust} of {images}."
     verb = "falls from" if result.robust_accuracy < result.clean_accuracy else "goes from"
     clean = percent(result.clean_accuracy)
-    return f"Under {attacker} at {threat(result)}, accuracy on {images} {verb} {clean} to {robust}."
+    return f"Under {attacker} at {threat(result.recipe)}, accuracy on {images} {verb} {clean} to {robust}."
 
 
 def facts(result: StoredResult) -> list[tuple[str, str]]:
@@ -53,7 +52,7 @@ def facts(result: StoredResult) -> list[tuple[str, str]]:
         name = "Robust accuracy" if result.recipe.command == "audit" else "Accuracy under attack"
         rows.append((name if result.labelled else "Answers kept", percent(result.robust_accuracy)))
     if result.median_distance is not None:
-        rows.append((f"Median {threat(result)} distance", f"{result.median_distance:.4g}"))
+        rows.append((f"Median {threat(result.recipe)} distance", f"{result.median_distance:.4g}"))
     if result.rho_adv is not None:
         rows.append(("rho_adv", f"{result.rho_adv:.3g}"))
     attacked = sum(result.statuses[status] for status in ("broken", "survived", "error"))

@@ -11,9 +11,14 @@ from feint.core.run import Run
 
 @dataclass(frozen=True, kw_only=True)
 class APGD(Attack):
-    """Auto-PGD: momentum, and a step that halves when progress stalls (Croce and Hein, 2020)."""
+    """Auto-PGD: momentum, and a step that halves when progress stalls (Croce and Hein, 2020).
+
+    In l1 it keeps this schedule, with a sparse step and the exact projection of the authors' 2021
+    paper, but not that paper's own rules for sparsity and step size.
+    """
 
     name = "apgd"
+    norms = ("linf", "l2", "l1")
 
     steps: int = setting(100, "gradient steps per start", least=1)
     restarts: int = setting(1, "random starts", least=1)
@@ -26,13 +31,13 @@ class APGD(Attack):
     def _descend(self, run: Run) -> None:
         x = run.random_point()
         _, loss, gradient = run.probe(x, self.loss)
-        state = run.state(x=x, previous=x, loss=loss, gradient=gradient, size=2 * run.eps)
+        state = run.state(x=x, previous=x, loss=loss, gradient=gradient, size=torch.full_like(run.eps, 2))
         state.best_x, state.best_loss, state.best_gradient = x, loss, gradient
         state.rises, state.loss_at_checkpoint = torch.zeros_like(loss), loss
         state.halved = torch.ones_like(loss, dtype=torch.bool)
         intervals = checkpoints(self.steps)
         for step in run.steps(self.steps):
-            ahead = run.project(state.x + state.size * run.norm.ascent(state.gradient))
+            ahead = run.project(state.x + state.size * run.stride(state.x, state.gradient))
             if step > 0:
                 ahead = run.project(state.x + 0.75 * (ahead - state.x) + 0.25 * (state.x - state.previous))
             state.previous, state.x = state.x, ahead

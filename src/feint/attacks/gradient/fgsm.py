@@ -1,8 +1,11 @@
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from feint.core.attack import Attack, setting
 from feint.core.losses import LossName
 from feint.core.run import Run
+from feint.core.smallest import seek_smallest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,5 +17,12 @@ class FGSM(Attack):
     loss: LossName = setting("ce", "the loss to raise")
 
     def search(self, run: Run) -> None:
-        gradient = run.gradient(run.images, self.loss)
-        run.scores(run.project(run.images + run.eps * run.norm.ascent(gradient)))
+        _step(run, run.norm.ascent(run.gradient(run.images, self.loss)))
+
+    def search_smallest(self, run: Run) -> None:
+        direction = run.norm.ascent(run.gradient(run.images, self.loss))
+        seek_smallest(run, lambda trial, rows: _step(trial, direction[rows]))
+
+
+def _step(run: Run, direction: Tensor) -> None:
+    run.scores(run.project(run.images + run.eps * direction))

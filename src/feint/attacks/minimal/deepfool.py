@@ -25,16 +25,16 @@ class DeepFool(Attack):
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
-        ends = self.cross(run, run.images, nearest_rival(run, self.candidates))
+        ends, _ = self.cross(run, run.images, nearest_rival(run, self.candidates))
         if run.bounded:
             run.scores(run.project(ends))
 
-    def cross(self, run: Run, start: Tensor, first: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """For each row, the first point from `start` that is past the boundary.
+    def cross(self, run: Run, start: Tensor, first: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """For each row, the first point from `start` that is past the boundary, and the margin's gradient there.
 
         `first` is the margin and its gradient at `start`, if they are known.
         """
-        ends, walk = start.clone(), run.branch()
+        ends, normals, walk = start.clone(), torch.zeros_like(start), run.branch()
         state = walk.state(x=start, start=start, total=torch.zeros_like(start))
         state.margin, state.gradient = first or walk.probe(start)[1:]
         for _ in walk.steps(self.steps):
@@ -44,9 +44,9 @@ class DeepFool(Attack):
             state.total = (state.start + state.total + step).clamp_(0, 1) - state.start
             state.x = (state.start + (1 + self.overshoot) * state.total).clamp_(0, 1)
             _, state.margin, state.gradient = walk.probe(state.x)
-            ends[walk.origin] = state.x
+            ends[walk.origin], normals[walk.origin] = state.x, state.gradient
             walk.retire((state.margin > 0) | ~length.isfinite())
-        return ends
+        return ends, normals
 
 
 def nearest_rival(run: Run, candidates: int) -> tuple[Tensor, Tensor]:
@@ -54,6 +54,11 @@ def nearest_rival(run: Run, candidates: int) -> tuple[Tensor, Tensor]:
     if run.goal.targeted:
         return run.probe(run.images)[1:]
     _, leads, gradients = run.probe(run.images, rivals=run.goal.rivals(run.clean_logits, candidates - 1))
-    steepness = torch.stack([run.norm.dual(usable(run.images, gradient)) for gradient in gradients.unbind(1)], 1)
-    nearest = (-leads / steepness).nan_to_num(torch.inf).argmin(1)
+    nearest = linear_distances(run, leads, gradients).argmin(1)
     return pick(leads, nearest), pick(gradients, nearest)
+
+
+def linear_distances(run: Run, leads: Tensor, gradients: Tensor) -> Tensor:
+    """From the image to each of R linearised boundaries, (N, R); inf where there is no slope."""
+    slopes = torch.stack([run.norm.dual(usable(run.images, gradient)) for gradient in gradients.unbind(1)], 1)
+    return (-leads / slopes).nan_to_num(torch.inf, torch.inf).to(gradients.dtype)

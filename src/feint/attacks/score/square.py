@@ -1,12 +1,14 @@
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from feint.core.attack import Attack, setting
 from feint.core.norms import LINF
-from feint.core.rows import choose, per_row
+from feint.core.rows import choose, per_row, where_true
 from feint.core.run import Run, State
 
 # The paper halves the window's area at these shares of the budget.
@@ -21,26 +23,26 @@ class Square(Attack):
     needs = "scores"
 
     steps: int = setting(5000, "queries per image", least=1)
-    area: float = setting(0.05, "the first window, as a share of the image")
+    area: float = setting(0.8, "the first window, as a share of the image")
+    side: int = setting(50, "the first window's side at most, in pixels", least=1)
 
     def search(self, run: Run) -> None:
-        self.explore(run)
+        # A query gains less than bfloat16's noise, and one lucky score would block all that follow.
+        self.explore(run.branch(precise=True))
 
     def explore(self, run: Run) -> State:
         """The state holds each remaining row's best `x` and its `margin`."""
         start = _stripes(run) if run.norm is LINF else _tiles(run)
-        state = run.state(x=start, delta=start - run.images, margin=run.margin(start))
+        state = run.state(x=start, margin=run.margin(start))
         height, width = start.shape[2:]
         propose = _redraw if run.norm is LINF else _move_mass
         for step in run.steps(self.steps - 1):
-            area = self.area / 2 ** sum(step > share * max(self.steps, 1000) for share in HALVINGS)
-            side = max(1 if run.norm is LINF else 3, round(math.sqrt(area * height * width)))
-            delta = propose(run, state.delta, min(side, height, width))
-            x = run.project(run.images + delta) if run.norm is not LINF else (run.images + delta).clamp_(0, 1)
+            halvings = sum(step > share * max(self.steps, 1000) for share in HALVINGS)
+            side = round(math.sqrt(min(self.area * height * width, self.side**2) / 2**halvings))
+            x = propose(run, state.x, min(max(1 if run.norm is LINF else 3, side), height, width))
             margins = run.margin(x)
-            better = margins > state.margin
-            state.x, state.delta = choose(better, x, state.x), choose(better, delta, state.delta)
-            state.margin = torch.maximum(margins, state.margin)
+            better = where_true(margins > state.margin)
+            state.x[better], state.margin[better] = x[better], margins[better]
         return state
 
 
@@ -62,17 +64,18 @@ def _stripes(run: Run) -> Tensor:
     return run.project(run.images + run.eps * _signs(run.uniform(channels, 1, width)))
 
 
-def _redraw(run: Run, delta: Tensor, side: int) -> Tensor:
-    draws = run.uniform(2 + delta.shape[1])
-    window, images = _window(delta.shape, side, draws), run.images.flatten(2)
-    pixels, old = images.gather(2, window), delta.flatten(2).gather(2, window)
-    new = (run.eps.flatten(2) * _signs(draws[:, 2:, None])).expand_as(old)
+def _redraw(run: Run, x: Tensor, side: int) -> Tensor:
+    draws = run.uniform(2 + x.shape[1])
+    window, change = _window(x.shape, side, draws), run.eps.flatten(2) * _signs(draws[:, 2:, None])
+    pixels = run.images.flatten(2).gather(2, window)
+    new = (pixels + change).clamp_(0, 1)
     # A draw that repeats the window would waste the query; its opposite cannot.
-    unchanged = ((pixels + new).clamp(0, 1) - (pixels + old).clamp(0, 1)).abs().flatten(1).amax(1) < 1e-6
-    return delta.flatten(2).scatter(2, window, choose(unchanged, -new, new)).view_as(delta)
+    unchanged = (new - x.flatten(2).gather(2, window)).abs_().flatten(1).amax(1) < 1e-6
+    return x.flatten(2).scatter(2, window, choose(unchanged, (pixels - change).clamp_(0, 1), new)).view_as(x)
 
 
-def _pattern(side: int, like: Tensor) -> Tensor:
+@lru_cache(maxsize=64)
+def _pattern(side: int) -> Tensor:
     """Two opposite mounds, one above the other, of unit length."""
 
     def mound(rows: int) -> Tensor:
@@ -81,12 +84,12 @@ def _pattern(side: int, like: Tensor) -> Tensor:
         return (1 / torch.arange(1, side + 2).square()).flip(0).cumsum(0).flip(0)[rings]
 
     pattern = torch.cat([mound(side // 2), -mound(side - side // 2)])
-    return (pattern / pattern.norm()).to(like)
+    return pattern / pattern.norm()
 
 
 def _oriented_pattern(side: int, draws: Tensor) -> Tensor:
     """Flat patterns (N, 1, side * side), half of them turned on their side."""
-    pattern = _pattern(side, draws)
+    pattern = _pattern(side).to(draws)
     return torch.where(draws[:, None, None] < 0.5, pattern.flatten(), pattern.T.flatten())
 
 
@@ -100,16 +103,16 @@ def _tiles(run: Run) -> Tensor:
     return run.project(run.images + run.eps * run.norm.ascent(delta))
 
 
-def _move_mass(run: Run, delta: Tensor, side: int) -> Tensor:
+def _move_mass(run: Run, x: Tensor, side: int) -> Tensor:
     """Empty one window, and put its length and any unused budget into a new pattern in another."""
-    channels = delta.shape[1]
+    channels = x.shape[1]
     draws = run.uniform(5 + channels)
-    receiver, donor = _window(delta.shape, side, draws), _window(delta.shape, side, draws[:, 2:])
-    flat = ((run.images + delta).clamp(0, 1) - run.images).flatten(2)
-    old = flat.gather(2, receiver)
-    rest = flat.scatter(2, donor, 0.0).scatter_(2, receiver, 0.0)
-    energy, rest_energy = flat.square().sum(2, keepdim=True), rest.square().sum(2, keepdim=True)
-    unused = (run.eps.flatten(2).square() - per_row(energy.sum(1), energy)).clamp_min(0) / channels
-    new = _oriented_pattern(side, draws[:, 4]) * _signs(draws[:, 5:, None]) + torch.nn.functional.normalize(old, dim=2)
-    new = torch.nn.functional.normalize(new, dim=2) * (energy - rest_energy + unused).clamp_min(0).sqrt()
-    return rest.scatter_(2, receiver, new).view_as(delta)
+    receiver, donor = _window(x.shape, side, draws), _window(x.shape, side, draws[:, 2:])
+    delta = (x - run.images).flatten(2)
+    old, energy = delta.gather(2, receiver), delta.norm(dim=2, keepdim=True).square_()
+    delta.scatter_(2, donor, 0.0).scatter_(2, receiver, 0.0)
+    unused = (run.eps.flatten(2).square() - per_row(energy.sum(1), energy)) / channels
+    freed = energy - delta.norm(dim=2, keepdim=True).square_() + unused
+    new = _oriented_pattern(side, draws[:, 4]) * _signs(draws[:, 5:, None]) + normalize(old, dim=2)
+    delta.scatter_(2, receiver, normalize(new, dim=2) * freed.clamp_min_(0).sqrt_())
+    return delta.view_as(x).add_(run.images).clamp_(0, 1)

@@ -22,7 +22,7 @@ from feint.core.execution.weights import FastWeights, reduction_pays
 from feint.core.losses import Goal, is_valid, margin
 
 Objective = Callable[[Tensor, slice], Tensor]
-"""From the logits of a slice of the rows to R values per row, each of which gets a gradient."""
+"""From the logits of a slice of the rows to one value or R values per row, each of which gets a gradient."""
 
 Output = TypeVar("Output")
 
@@ -100,7 +100,7 @@ class Evaluator:
     def gradients(
         self, x: Tensor, objective: Objective, smoothing: Tensor | None, precise: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits (N, K), the objective's values (N, R) and their gradients (N, R, C, H, W)."""
+        """Logits (N, K), the objective's values, (N,) or (N, R), and for each a gradient (C, H, W)."""
         if self.detour is None:
             self.detour = self._choose_detour()
         detour = self.detour
@@ -144,7 +144,7 @@ class Evaluator:
             x = x.detach().requires_grad_(differentiable)
             logits = self._pass(x, path, smoothing)
             values = objective(logits)
-            columns = values.sum(0).unbind()
+            columns = [values.sum()] if values.dim() == 1 else values.sum(0).unbind()
         gradients = []
         for column in columns:
             gradient = None
@@ -155,7 +155,7 @@ class Evaluator:
         return (
             logits.detach(),
             values.detach(),
-            gradients[0][:, None] if len(columns) == 1 else torch.stack(gradients, 1),
+            gradients[0] if values.dim() == 1 else torch.stack(gradients, 1),
         )
 
     def path(self, precise: bool) -> Path:
@@ -213,14 +213,14 @@ class Evaluator:
         best, most = self._plain, -torch.inf
         for route in routes:
             try:
-                _, before, gradient = self._differentiate(images, lambda logits: margin(logits, goal)[:, None], route)
+                _, before, gradient = self._differentiate(images, lambda logits: margin(logits, goal), route)
             except RuntimeError as error:
                 if is_out_of_memory(error) or route == self._plain:
                     raise
                 continue
             if gradient.any():
-                after = margin(self._pass((images + 0.02 * gradient[:, 0].sign()).clamp(0, 1), self._plain), goal)
-                gain = float((after - before[:, 0]).nansum())
+                after = margin(self._pass((images + 0.02 * gradient.sign()).clamp(0, 1), self._plain), goal)
+                gain = float((after - before).nansum())
                 if most == -torch.inf or gain > most + 0.2 * abs(most):  # the simpler route wins a close call
                     best, most = route, gain
         return best

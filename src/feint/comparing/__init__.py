@@ -1,0 +1,1 @@
+"""Several attacks on several models under one threat."""

@@ -1,0 +1,59 @@
+"""A comparison as HTML, CSV, Markdown and terminal text."""
+
+import dataclasses
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from feint.comparing import tables
+from feint.io.output import csv_text, write_whole
+from feint.io.stored import StoredComparison
+from feint.report import plots, wording
+from feint.report.html import inline, render
+from feint.report.terminal import plain, print_warnings
+
+
+def headline(result: StoredComparison) -> str:
+    counts = [len({getattr(score, part) for score in result.scores}) for part in ("attack", "model")] + [result.images]
+    attacks, models, images = (
+        f"{count:,} {noun}{'s' * (count != 1)}"
+        for count, noun in zip(counts, ("attack", "model", "image"), strict=True)
+    )
+    aim = "at" if result.recipe.eps else "seeking the smallest change in"
+    return f"{attacks} on {models} and {images}, {aim} {wording.threat(result.recipe)}."
+
+
+def write_comparison(folder: Path, result: StoredComparison) -> None:
+    for name, records in (("comparison.csv", result.scores), ("transfer.csv", result.transfers)):
+        if records:
+            columns = [field.name for field in dataclasses.fields(records[0]) if field.name != "curve"]
+            rows = ([getattr(record, column) for column in columns] for record in records)
+            write_whole(folder / name, csv_text([columns, *rows]))
+    write_whole(folder / "comparison.md", tables.markdown(result.scores, result.transfers))
+    charts = {
+        model: inline("image/svg+xml", plots.success_curves([score for score in result.scores if score.model == model]))
+        for model in dict.fromkeys(score.model for score in result.scores)
+    }
+    scores, transfers = tables.score_table(result.scores), tables.transfer_table(result.transfers)
+    render(
+        folder, "comparison.html", result, headline=headline(result), scores=scores, transfers=transfers, charts=charts
+    )
+
+
+def print_comparison(console: Console, result: StoredComparison) -> None:
+    console.print(plain(headline(result), "bold"))
+    grids = [
+        tables.score_table(result.scores),
+        *([tables.transfer_table(result.transfers)] if result.transfers else []),
+    ]
+    for headings, *rows in grids:
+        table = Table(box=None)
+        for column, heading in enumerate(headings):
+            table.add_column(plain(heading), justify="left" if column < 2 else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(plain, row))
+        console.print()
+        console.print(table)
+    console.print()
+    print_warnings(console, result.warnings)

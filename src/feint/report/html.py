@@ -1,0 +1,22 @@
+"""report.html: one file that needs no other and runs no script."""
+
+import base64
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from feint.io.output import write_whole
+from feint.io.stored import Claim
+from feint.report import wording
+
+
+def render(folder: Path, template: str, result: Claim, **values: object) -> None:
+    pages = Environment(loader=PackageLoader("feint.report"), autoescape=True, undefined=StrictUndefined)
+    pages.filters.update(percent=wording.percent, eps=wording.format_eps, thousands="{:,}".format)
+    write_whole(
+        folder / "report.html", pages.get_template(template).render(result=result, recipe=result.recipe, **values)
+    )
+
+
+def inline(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
