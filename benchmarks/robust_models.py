@@ -54,7 +54,7 @@ def cifar_preact() -> nn.Module:
 # name: network, norm and eps of training, epochs, leading images kept out of training
 RECIPES = {
     "fashion_vgg_linf": (fashion_vgg, "linf", 0.1, 15, 0),
-    "fashion_strided_linf": (fashion_strided, "linf", 0.1, 15, 0),
+    "fashion_strided_linf": (fashion_strided, "linf", 0.1, 5, 0),
     "cifar10_preact_l2": (cifar_preact, "l2", 0.5, 50, 1000),
 }
 

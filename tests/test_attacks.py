@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from toys import convolutional, distance_to_boundary, linear, size
+from toys import Wrapped, convolutional, distance_to_boundary, linear, size
 
 import feint
 from feint.attacks import BIM, PGD, DeepFool
@@ -163,3 +163,42 @@ def test_a_point_outside_the_threat_is_never_a_success():
             run.scores((run.images + 0.3 * run.gradient(run.images).sign()).clamp(0, 1))
 
     assert not feint.attack(*linear(), Cheat(), eps=1e-6).success.any()
+
+
+def test_mi_fgsm_follows_the_sum_of_normalised_gradients(demo_model, fashion):
+    model, images, labels = demo_model.double(), fashion[0][:4].double(), fashion[1][:4]
+    x, velocity = images, 0
+    for _ in range(3):
+        x = x.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(model(x), labels), x)
+        velocity = velocity + gradient / gradient.abs().sum((1, 2, 3), keepdim=True)
+        x = (x + 0.005 * velocity.sign()).clamp(0, 1)
+    result = feint.attack(model, images, labels, feint.attacks.MIFGSM(steps=3), eps=0.02, stop="strongest")
+    assert torch.allclose(result.adversarial, x)
+
+
+def test_ada_fgsm_speeds_up_on_a_steady_slope_and_never_overspends():
+    model, images, labels = linear(classes=2)
+    seen = []
+    watched = Wrapped(model, before=lambda x: seen.append(x.detach()) or x)
+    feint.attack(watched, images, labels, feint.attacks.AdaFGSM(steps=3), eps=0.1, stop="strongest")
+    pace = 2 / (1 + np.exp(-1))
+    travelled = [size(x - images, "linf").max().item() for x in seen if len(x) == len(images)]
+    assert travelled[-4:-1] == pytest.approx([0.03, 0.03 + 0.07 * pace / (pace + 1), 0.1], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["deepfool", "superdeepfool", "lbfgs", "cw", "fmn"])
+def test_examples_on_the_boundary_hold_at_any_batch_size(demo_model, fashion, name):
+    images, labels = fashion[0][:16], fashion[1][:16]
+    result = feint.attack(demo_model, images, labels, name, norm="l2")
+    assert result.success.all()
+    for batch_size in (1, 3, 16):
+        assert (torch.cat([demo_model(x) for x in result.adversarial.split(batch_size)]).argmax(1) != labels).all()
+    nearer = images + 0.99 * (result.adversarial - images)
+    assert (demo_model(nearer).argmax(1) == labels)[result.has("broken")].all()
+
+
+@pytest.mark.parametrize(("name", "norm"), [("fmn", "l1"), ("fmn", "l0"), ("sigma-zero", "l0"), ("jsma", "l0")])
+def test_sparse_examples_all_survive_8_bits(demo_model, fashion, name, norm):
+    result = feint.attack(demo_model, fashion[0][:16], fashion[1][:16], name, norm=norm, grid=True)
+    assert (demo_model(result.pixels / 255).argmax(1) != fashion[1][:16]).all()

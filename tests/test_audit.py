@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from toys import distance_to_boundary, linear
+from toys import Wrapped, distance_to_boundary, linear
 
 import feint
 from feint.core import batch
@@ -52,3 +52,22 @@ def test_without_labels_the_models_own_answer_stands_in(demo_model, fashion):
     result = feint.audit(demo_model, fashion[0][:20], eps=0.3)
     assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
     assert [finding.code for finding in result.warnings] == ["no-labels"]
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1", "l0"])
+def test_without_eps_it_is_closer_than_fmn_and_agrees_with_the_bounded_audit(demo_model, fashion, norm):
+    problem = demo_model, fashion[0][:12], fashion[1][:12]
+    smallest, single = feint.audit(*problem, norm=norm), feint.attack(*problem, "fmn", norm=norm)
+    assert smallest.success.all() and smallest.distance.sum() <= single.distance.sum()
+    eps = smallest.distance.median().item() * (1 if norm == "l0" else 1.1)
+    assert feint.audit(*problem, norm=norm, eps=eps).robust_accuracy == pytest.approx(
+        smallest.accuracy_at(eps), abs=0.09
+    )
+
+
+def test_without_eps_and_without_gradients():
+    model, images, labels = linear(classes=2, count=3)
+    weight, bias = (tensor.detach().numpy() for tensor in model[1].parameters())
+    opaque = Wrapped(nn.Identity(), after=lambda x: torch.from_numpy(x.flatten(1).numpy() @ weight.T + bias))
+    result = feint.audit(opaque, images, labels, effort="quick")
+    assert (result.distance <= 1.3 * distance_to_boundary(model, images, labels, "linf")).all()

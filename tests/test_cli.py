@@ -157,7 +157,9 @@ def test_a_damaged_image_is_named_and_text_stays_text(cli, hostile):
 def test_results_of_every_format_version_still_open(cli, version):
     shutil.copytree(STORED / version, "old")
     assert cli("report", "old")[0] == 0
-    assert f"{result('old')['robust_accuracy']:.1%}" in Path("old/report.html").read_text()
+    stored = result("old")
+    headline = stored["scores"][0]["success_rate"] if "scores" in stored else stored["robust_accuracy"]
+    assert f"{headline:.1%}" in Path("old/report.html").read_text()
     Path("old/result.json").write_text(json.dumps(result("old") | {"format_version": 99}))
     assert "format version 99" in cli("report", "old")[1]
 

@@ -65,15 +65,15 @@ STANDARD: Plan = (
     Round(
         40,
         Entry(0.015, (0.0, 0.0, 0.1, 0.6)),
-        Entry(0.04, (0.0, 0.0, 0.1, 0.6)),
+        Entry(0.08, (0.0, 0.0, 0.1, 0.6)),
         Entry(0.08, (0.6, 1.0, 0.6, 0.3, 0.6, 1.0, 0.6, 0.1)),
         precise=True,
     ),
     Round(120, Entry(0, ()), Entry(0, (0.15,)), Entry(0, (0.3,)), trend=1.2),
     Round(
         140,
-        Entry(0.008, (0.0, 0.0, 0.0)),
-        Entry(0.025, (0.0, 0.0, 0.0, 0.0, 0.15)),
+        Entry(0, ()),
+        Entry(0.035, (0.0, 0.0, 0.0, 0.0, 0.0, 0.15)),
         Entry(0.015, (0.0, 0.0, 0.3, 0.6)),
         trend=0.2,
         precise=True,
@@ -92,3 +92,21 @@ THOROUGH: Plan = (
     Queries(10000, 1.0, reach=0.4),
 )
 EFFORTS: dict[EffortName, Plan] = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}
+
+
+class Heat(NamedTuple):
+    """Without a bound: FMN runs for an image's `most` closest candidates, up to `reach` times its best distance."""
+
+    steps: int
+    most: int
+    reach: float = math.inf
+    precise: bool = False
+
+
+_QUICK_RACE = Heat(8, 8), Heat(25, 3, 1.25)
+_STANDARD_RACE = (*_QUICK_RACE, Heat(80, 2, 1.02, precise=True))
+RACES: dict[EffortName, tuple[Heat, ...]] = {
+    "quick": _QUICK_RACE,
+    "standard": _STANDARD_RACE,
+    "thorough": (*_STANDARD_RACE, Heat(40, 18), Heat(300, 4, 1.1, precise=True)),
+}

@@ -11,7 +11,7 @@ from feint.attacks.score.square import Square
 from feint.auditing.climb import Summit, climb
 from feint.auditing.efforts import Plan, Queries, Round
 from feint.core.losses import margin
-from feint.core.rows import where_true
+from feint.core.rows import places, where_true
 from feint.core.run import Run
 
 RIVALS = 9
@@ -87,9 +87,8 @@ class Portfolio:
             return state.leads.new_tensor(values)[state.terrain]
 
         shortfall = -state.leads / (state.leads - state.clean).clamp_min(1e-30)
-        place = state.leads.argsort(dim=1, descending=True, stable=True).argsort(1)
         chosen = shortfall < by_terrain([[entry.reach] for entry in entries])
-        chosen |= place < by_terrain([[entry.favourites] for entry in entries])
+        chosen |= places(-state.leads) < by_terrain([[entry.favourites] for entry in entries])
         best = state.leads.amax(1)
         gain = best - state.early
         is_slow = (gain > 0.04 * (best - state.start) + self.run.error) & (state.terrain != FLAT)
@@ -100,7 +99,7 @@ class Portfolio:
             self._climb(chosen & state.clean.isfinite(), round_.steps, some, round_)
 
     def _climb(self, chosen: Tensor, steps: int, widths: Tensor, round_: Round | None = None) -> None:
-        """One run for each chosen (image, rival) pair and each width that is not NaN; in a round, from a random start."""
+        """One run for each chosen (image, rival) pair and each width that is not NaN. Rounds start at random."""
         state = self.state
         rows, columns, variants = (chosen[:, :, None] & ~widths.isnan()[:, None]).nonzero().unbind(1)
         if len(rows) == 0:

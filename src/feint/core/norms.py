@@ -133,11 +133,13 @@ def _ascent_l1(gradient: Tensor) -> Tensor:
 
 
 def _stride_l1(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
-    # Entries that x has saturated keep their push, or the projection's shrinking would undo them.
-    return _ascent_l1(usable(images, gradient)).mul_(2 * eps)
+    # A dense step as tall as the perturbation lets any entry overtake one in use; the projection thins it again.
+    height = torch.maximum(per_row(_largest(x - images), x), eps.clamp(max=1) / 8)
+    return _stride_l0(images, x, gradient, eps).mul_(height)
 
 
 def _stride_l0(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
+    # Entries that x has saturated keep their push, or the projection would drop them.
     return unit(usable(images, gradient), _largest)
 
 

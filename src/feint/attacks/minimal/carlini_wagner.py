@@ -2,7 +2,8 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.attacks.minimal.deepfool import DeepFool, nearest_rival
+from feint.attacks.minimal.deepfool import DeepFool
+from feint.attacks.minimal.rivals import nearest_rival
 from feint.attacks.schedules import adam, cosine
 from feint.core.attack import Attack, setting
 from feint.core.rows import per_row

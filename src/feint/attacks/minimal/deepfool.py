@@ -3,9 +3,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from feint.attacks.minimal.rivals import nearest_rival
 from feint.core.attack import Attack, setting
 from feint.core.norms import usable
-from feint.core.rows import per_row, pick
+from feint.core.rows import per_row
 from feint.core.run import Run
 
 
@@ -25,7 +26,7 @@ class DeepFool(Attack):
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
-        ends, _ = self.cross(run, run.images, nearest_rival(run, self.candidates))
+        ends, _ = self.cross(run, run.images, nearest_rival(run, self.candidates, second_look=False))
         if run.bounded:
             run.scores(run.project(ends))
 
@@ -47,18 +48,3 @@ class DeepFool(Attack):
             ends[walk.origin], normals[walk.origin] = state.x, state.gradient
             walk.retire((state.margin > 0) | ~length.isfinite())
         return ends, normals
-
-
-def nearest_rival(run: Run, candidates: int) -> tuple[Tensor, Tensor]:
-    """The lead and its gradient at the image, for the class whose linearised boundary is nearest."""
-    if run.goal.targeted:
-        return run.probe(run.images)[1:]
-    _, leads, gradients = run.probe(run.images, rivals=run.goal.rivals(run.clean_logits, candidates - 1))
-    nearest = linear_distances(run, leads, gradients).argmin(1)
-    return pick(leads, nearest), pick(gradients, nearest)
-
-
-def linear_distances(run: Run, leads: Tensor, gradients: Tensor) -> Tensor:
-    """From the image to each of R linearised boundaries, (N, R); inf where there is no slope."""
-    slopes = torch.stack([run.norm.dual(usable(run.images, gradient)) for gradient in gradients.unbind(1)], 1)
-    return (-leads / slopes).nan_to_num(torch.inf, torch.inf).to(gradients.dtype)

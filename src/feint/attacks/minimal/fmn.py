@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.minimal.deepfool import linear_distances, nearest_rival
+from feint.attacks.minimal.rivals import linear_distances, nearest_rival
 from feint.attacks.schedules import cosine, fading
 from feint.core.attack import Attack, setting
 from feint.core.norms import L0
@@ -23,7 +23,7 @@ class FMN(Attack):
     norms = ("linf", "l2", "l1", "l0")
     minimises = True
 
-    steps: int = setting(30, "gradient steps", least=1)
+    steps: int = setting(50, "gradient steps", least=1)
     step_size: float = setting(1.0, "the first step, as a share of the radius")
     gamma: float = setting(0.3, "the most that the radius changes in the first step, as a share")
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
@@ -43,23 +43,27 @@ class FMN(Attack):
         widest = torch.minimum(run.norm.size(torch.ones_like(run.images)), run.eps.flatten())
         radius = linear_distances(run, lead[:, None], gradient[:, None])[:, 0].nan_to_num(0, 0)
         state = run.state(x=run.images, velocity=gradient, gap=-lead.to(least.dtype), widest=widest)
-        state.radius = torch.minimum(torch.where(radius > 0, radius, widest / 100), widest)
-        state.aim = 2 * run.slack + run.error / 4
+        state.radius = torch.minimum(torch.where(radius > 0, 1.02 * radius, widest / 100), widest)
+        # A narrow miss is mended later by scaling the perturbation, which saturated pixels do not allow.
+        sure = run.error if run.norm is L0 else 0.0
+        state.aim = 2 * run.slack + run.error / 4 + sure
         for step in run.steps(self.steps):
             radius = state.radius.round().clamp_min(1) if run.norm is L0 else state.radius
             stride = run.norm.stride(run.images, state.x, state.velocity, per_row(radius, state.x))
-            size = self.step_size * cosine(step, self.steps) if step else 2.0
-            state.x = run.project(stride.mul_(size).add_(state.x), radius)
+            # Until a row has a success, its steps and its radius must stay free to find one.
+            size = self.step_size * torch.where(
+                least[run.origin].isinf(), max(0.3, cosine(step, self.steps)), cosine(step, self.steps)
+            )
+            state.x = run.project(stride.mul_(per_row(size, stride) if step else 2).add_(state.x), radius)
             smoothing = None if width is None else fading(width[run.origin], step, self.steps)
             _, lead, gradient = run.probe(
                 state.x, rivals=None if rivals is None else rivals[run.origin], smoothing=smoothing
             )
             state.velocity = gradient.add_(state.velocity, alpha=0.2)
-            least[run.origin] = torch.minimum(least[run.origin], torch.where(lead > 0, radius, torch.inf))
+            least[run.origin] = torch.minimum(least[run.origin], torch.where(lead > sure, radius, torch.inf))
             gamma = 0.005 + self.gamma * cosine(step, self.steps)
             change = (0.7 * (state.aim - lead) / state.gap.clamp_min(1e-30)).nan_to_num(0).to(least.dtype)
-            # Until an image has a success, its radius must grow fast enough to find one.
-            is_lost = least[run.origin].isinf() & (lead <= 0)
+            is_lost = least[run.origin].isinf()
             change = torch.where(is_lost, change.clamp(0.1 * step / self.steps, 0.6), change.clamp(-gamma, gamma))
             state.radius = torch.minimum((state.radius * (1 + change)).clamp_min(run.norm is L0), state.widest)
         return least

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from feint.attacks.minimal.deepfool import DeepFool, nearest_rival
+from feint.attacks.minimal.deepfool import DeepFool
+from feint.attacks.minimal.rivals import nearest_rival
 from feint.core.attack import Attack, setting
 from feint.core.losses import margin
 from feint.core.norms import usable

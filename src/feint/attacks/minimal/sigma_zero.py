@@ -21,7 +21,7 @@ class SigmaZero(Attack):
     norms = ("l0",)
     minimises = True
 
-    steps: int = setting(50, "Adam steps", least=1)
+    steps: int = setting(70, "Adam steps", least=1)
     rate: float = setting(1.0, "the first step, in pixel units")
     sigma: float = setting(0.001, "the smooth count of a change d is d^2 / (d^2 + sigma)", least=1e-12)
     threshold: float = setting(0.3, "changes below this are dropped at first")
@@ -33,7 +33,7 @@ class SigmaZero(Attack):
         pace = max(0.01, 2 / self.steps)
         for step in run.steps(self.steps):
             _, margin, gradient = run.probe((run.images + state.delta).clamp_(0, 1))
-            failing = per_row(margin <= run.slack + run.error / 2, gradient)
+            failing = per_row(margin <= run.slack + run.error, gradient)
             energy = state.delta.square().mean(1, keepdim=True)
             count_gradient = state.delta * (2 * self.sigma / zeros[0].numel() / (energy + self.sigma).square())
             descent = unit(unit(gradient, LINF.size).mul_(failing).sub_(count_gradient), LINF.size)

@@ -2,8 +2,10 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.attacks.minimal.deepfool import DeepFool, nearest_rival
+from feint.attacks.minimal.deepfool import DeepFool
+from feint.attacks.minimal.rivals import nearest_rival
 from feint.core.attack import Attack, setting
+from feint.core.finishing import tighten
 from feint.core.norms import usable
 from feint.core.rows import dot, per_row
 from feint.core.run import Run
@@ -14,14 +16,14 @@ class SuperDeepFool(Attack):
     """SuperDeepFool: DeepFool, then turn the perturbation to the boundary's normal (Abdollahpoorrostam et al., 2024).
 
     The paper turns all the way and stops at the first turned point that succeeds. Here the turn
-    shrinks from round to round, which settles on a curved boundary, and the closest point is kept.
+    shrinks from round to round, which settles on a curved boundary, and one step leads back to it.
     """
 
     name = "superdeepfool"
     norms = ("l2",)
     minimises = True
 
-    steps: int = setting(8, "turns", least=1)
+    steps: int = setting(9, "turns", least=1)
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
@@ -30,7 +32,8 @@ class SuperDeepFool(Attack):
         for step in run.steps(self.steps):
             delta, normal = state.x - run.images, run.norm.ascent(usable(run.images, state.normal))
             turned = torch.lerp(delta, per_row(dot(delta, normal), delta) * normal, 1 - step / self.steps)
-            crossing = DeepFool(steps=1 if step < self.steps - 2 else 5, overshoot=0.005)
-            state.x, state.normal = crossing.cross(run, (run.images + turned).clamp_(0, 1))
+            state.x, state.normal = DeepFool(steps=1, overshoot=0).cross(run, (run.images + turned).clamp_(0, 1))
         if run.bounded:
             run.scores(run.project(state.x))
+        else:
+            tighten(run.branch(), state.x)
