@@ -13,11 +13,12 @@ def command(name: Annotated[str | None, typer.Argument(help="An attack, to see i
 
     console = Console(markup=False, highlight=False)
     if name is None:
-        table = Table("attack", "norms", "needs", "seeks", "targets", "method", box=None)
+        table = Table("attack", "norms", "needs", "seeks", "paper", box=None, pad_edge=False)
         for kind in ATTACKS.values():
-            aim, summary = "smallest" if kind.minimises else "within eps", (kind.__doc__ or "").splitlines()[0]
-            table.add_row(kind.name, " ".join(kind.norms), kind.needs, aim, "yes" if kind.can_target else "no", summary)
+            paper = (kind.__doc__ or "").splitlines()[0].rpartition("(")[2].rstrip(").")
+            table.add_row(kind.name, " ".join(kind.norms), kind.needs, "smallest" if kind.minimises else "any", paper)
         console.print(table)
+        console.print("\nEach takes --target. `feint list NAME` describes one and its settings.")
         return
     attack = get_attack(name)
     console.print(inspect.getdoc(attack), end="\n\n")

@@ -1,6 +1,7 @@
 """A comparison as HTML, CSV, Markdown and terminal text."""
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 from rich.console import Console
@@ -43,17 +44,22 @@ def write_comparison(folder: Path, result: StoredComparison) -> None:
 
 def print_comparison(console: Console, result: StoredComparison) -> None:
     console.print(plain(headline(result), "bold"))
-    grids = [
-        tables.score_table(result.scores),
-        *([tables.transfer_table(result.transfers)] if result.transfers else []),
-    ]
-    for headings, *rows in grids:
-        table = Table(box=None)
-        for column, heading in enumerate(headings):
-            table.add_column(plain(heading), justify="left" if column < 2 else "right", overflow="fold")
-        for row in rows:
-            table.add_row(*map(plain, row))
-        console.print()
-        console.print(table)
+    _print_by_model(console, "", tables.score_table(result.scores))
+    if result.transfers:
+        _print_by_model(console, "Transfer from ", tables.transfer_table(result.transfers))
     console.print()
     print_warnings(console, result.warnings)
+
+
+def _print_by_model(console: Console, title: str, grid: tables.Table) -> None:
+    """Models' names are too long for a column of a narrow terminal, so each heads a table of its own."""
+    (_, *headings), *rows = grid
+    for model, group in itertools.groupby(rows, key=lambda row: row[0]):
+        table = Table(box=None, header_style="")
+        for column, heading in enumerate(headings):
+            table.add_column(plain(heading), justify="right" if column else "left", overflow="fold", no_wrap=not column)
+        for _, *cells in group:
+            table.add_row(*map(plain, cells))
+        console.print()
+        console.print(plain(title + model, "bold"))
+        console.print(table)

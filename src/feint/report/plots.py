@@ -48,13 +48,14 @@ def survivors_curve(result: StoredResult) -> bytes:
 
 def success_curves(scores: list[Score]) -> bytes:
     figure, axes = _canvas()
-    end = 1.5 * max([1, *(queries for score in scores for queries, _ in score.curve)])
+    end = 1.5 * max([10, *(queries for score in scores for queries, _ in score.curve)])
     for score in scores:
         queries, shares = zip((1, 0.0), *score.curve, strict=True)
         axes.step([*queries, end], [*shares, shares[-1]], where="post", label=score.attack)
     axes.set(xscale="log", xlabel="Queries per image", ylabel="Broken", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(frameon=False, fontsize=9)
+    axes.set_position((0.14, 0.16, 0.82, 0.78 - 0.06 * -(-len(scores) // 3)))
+    axes.legend(frameon=False, fontsize=9, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
     return _svg(figure)
 
 
