@@ -133,10 +133,12 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options.add_argument("--keep", type=Path, help="a file that keeps AutoAttack's runs on this machine for reuse")
+    options.add_argument("--only", default="", help="of the zoo's cases, those whose name contains this")
     arguments = options.parse_args()
     materials = Materials(arguments)
     published = json.loads((arguments.shared / "zoo/autoattack.json").read_text())
     zoo_cases = [(case["model"], case["norm"], str(case["eps"]), case["images"]) for case in published]
+    zoo_cases = [case for case in zoo_cases if arguments.only in label(case)]
     for name in arguments.parts:
         parts[name]()
         print()

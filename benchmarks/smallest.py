@@ -120,8 +120,8 @@ def attacks() -> None:
     heading()
     for model in ("cifar10_resnet20", "cifar10_resnet20_adv"):
         problem = materials.correct(model, 100)
-        for norm, names in PEERS.items():
-            for name in names:
+        for norm in arguments.norms:
+            for name in PEERS[norm]:
                 contest(problem, model, norm, name)
             result, seconds = timed(feint.audit, *problem, norm=norm)
             row(model, norm, "audit", "", "", "", "", *figures(problem, result, norm), f"{seconds:.2f}", "")
@@ -138,6 +138,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (deepfool, attacks, jsma)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options.add_argument("--norms", nargs="+", choices=PEERS, default=list(PEERS))
     arguments = options.parse_args()
     materials = Materials(arguments)
     for name in arguments.parts:

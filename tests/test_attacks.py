@@ -202,3 +202,12 @@ def test_examples_on_the_boundary_hold_at_any_batch_size(demo_model, fashion, na
 def test_sparse_examples_all_survive_8_bits(demo_model, fashion, name, norm):
     result = feint.attack(demo_model, fashion[0][:16], fashion[1][:16], name, norm=norm, grid=True)
     assert (demo_model(result.pixels / 255).argmax(1) != fashion[1][:16]).all()
+
+
+def test_a_success_that_rounding_left_just_outside_the_bound_is_pulled_in():
+    class Sloppy(feint.Attack):
+        def search(self, run):
+            run.scores(run.images + 1.0004 * run.eps * run.gradient(run.images).sign())
+
+    result = feint.attack(*linear(), Sloppy(), eps=0.1)
+    assert result.success.all() and (result.distance <= 0.1).all()

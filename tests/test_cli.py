@@ -88,7 +88,7 @@ def test_saved_images_read_back_adversarial_and_within_eps(cli, fashion, norm, e
         assert (
             torch.linalg.vector_norm(read_image(file, None, 1) / 255 - fashion[0][int(file.stem)], order) <= eps + 1e-6
         )
-    assert cli("audit", DEMO[0], "out/adversarial/labels.csv", "--eps", 0, "--out", "again", "--allow-chance")[0] == 0
+    assert cli("audit", DEMO[0], "out/adversarial", "--eps", 0, "--out", "again", "--allow-chance")[0] == 0
     assert result("again")["clean_accuracy"] == 0
 
 

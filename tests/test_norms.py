@@ -84,3 +84,8 @@ def test_interval_is_scipys_wilson_interval(count, share):
     hits = round(share * count)
     expected = binomtest(hits, count).proportion_ci(method="wilson")
     assert wilson_interval(hits / count, count) == pytest.approx((expected.low, expected.high), abs=1e-9)
+
+
+def test_the_length_of_a_photograph_sized_change_is_accurate_in_float32():
+    delta = 0.0013 * torch.randn(2, 3, 224, 224).sign()
+    assert torch.allclose(NORMS["l2"].size(delta).double(), size(delta.double(), "l2"), rtol=1e-6, atol=0)

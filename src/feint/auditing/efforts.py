@@ -61,7 +61,7 @@ QUICK: Plan = (
 STANDARD: Plan = (
     *QUICK,
     Round(12, Entry(0.2, (0.05,)), Entry(0.5, (0.3,)), Entry(0.5, (0.6,), 1)),
-    Round(25, Entry(0.04, (0.0, 0.3)), Entry(0.2, (0.15,)), Entry(0.2, (0.6, 0.3, 1.0)), trend=2),
+    Round(25, Entry(0.04, (0.0, 0.3)), Entry(0.2, (0.0, 0.15)), Entry(0.2, (0.6, 0.3, 1.0)), trend=2),
     Round(
         40,
         Entry(0.015, (0.0, 0.0, 0.1, 0.6)),
@@ -73,7 +73,7 @@ STANDARD: Plan = (
     Round(
         140,
         Entry(0, ()),
-        Entry(0.035, (0.0, 0.0, 0.0, 0.0, 0.0, 0.15)),
+        Entry(0.05, (0.0, 0.0, 0.0, 0.0, 0.0, 0.15)),
         Entry(0.015, (0.0, 0.0, 0.3, 0.6)),
         trend=0.2,
         precise=True,

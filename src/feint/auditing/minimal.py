@@ -20,15 +20,15 @@ WIDTHS = 0.1, 0.6
 
 
 def minimise(run: Run, effort: EffortName, bounded_audit: Callable[[Run], None]) -> None:
-    specialist = {L2: SuperDeepFool(), L0: SigmaZero(steps=70 if effort == "quick" else 150)}.get(run.norm)
-    if specialist is not None:
-        with run.stage(specialist.name):
-            specialist.search(run.branch())
+    specialists = {L2: [SuperDeepFool()], L0: [SigmaZero(steps=70 if effort == "quick" else 150)]}.get(run.norm, [])
+    for attack in (*specialists, FMN()):
+        with run.stage(attack.name):
+            attack.search(run.branch())
     state = run.state()
     for number, heat in enumerate(RACES[effort], 1):
         if not run.prune():
             return
-        with run.stage(f"fmn, round {number}"):
+        with run.stage(f"fmn by rival, round {number}"):
             _race(run, state, heat, _entrants(run, state, heat) if number == 1 else _leaders(state.least, heat))
     # This is what catches misleading gradients: it goes on for as long as it keeps succeeding.
     with run.stage("bounded audit"):

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import feint
 from feint.cli import options
+from feint.cli.progress import progress_bar
 from feint.cli.request import Request
 from feint.comparing.compare import Entrant, plan_jobs, run_comparison
 from feint.core.attack import Attack
@@ -43,7 +43,7 @@ def run(request: Request, attack: Attack) -> None:
     folder = _folder(request, recipe)
 
     worker, recorder, start = Worker(job, data.classifier), Recorder(folder, recipe, data), time.perf_counter()
-    with progress_bar() as progress:
+    with progress_bar(worker) as progress:
         task = progress.add_task(attack.name, total=len(data))
         for batch, result in guarded(worker, data.batches(), data.spread, allow=request.allow_chance):
             recorder.add(batch, result)
@@ -88,12 +88,6 @@ def run_compare(request: Request, models: list[str], attacks: list[str], transfe
     console = Console(highlight=False)
     print_comparison(console, stored)
     console.print(plain(f"Report: {write_report(folder)}"), soft_wrap=True)
-
-
-def progress_bar() -> Progress:
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
 
 
 def _data_sets(request: Request, models: list[str]) -> dict[str, DataSet]:

@@ -47,7 +47,7 @@ def model_findings(evaluator: Evaluator, typical_spread: float, blind: int, erro
         yield Finding(
             "no-gradient",
             f"No gradient could be had for {blind} of the images, even by passing it round the model's steps.",
-            "They got thousands of queries instead, which is a weaker search; audit the bare network too.",
+            "In linf and l2 they got thousands of queries instead, a weaker search; audit the bare network too.",
         )
     if survey.noisy:
         yield Finding(

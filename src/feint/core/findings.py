@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """`code` is stable, and is the finding's heading in docs/warnings.md."""
+    """`code` is stable, and docs/warnings.md explains each."""
 
     code: str
     cause: str

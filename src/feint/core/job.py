@@ -19,7 +19,7 @@ from feint.core.execution.isolation import borrowed
 from feint.core.finishing import finish_on_grid, tighten
 from feint.core.ledger import Ledger, Stop
 from feint.core.losses import Goal, is_valid
-from feint.core.norms import Norm, get_norm
+from feint.core.norms import L0, Norm, get_norm
 from feint.core.result import Result, Stage, Status
 from feint.core.rows import choose, where_true
 from feint.core.run import Run
@@ -98,7 +98,9 @@ class Worker:
             images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
             if self.evaluator is None:
                 real = [row for row, error in enumerate(batch.errors or ["", ""][: len(batch)]) if not error]
-                self.evaluator = Evaluator(self.classifier, images[real[:2] or [0]])
+                two_levels = self.job.threats[0].norm.size(torch.full_like(images[:1], 1.99 / 255)).item()
+                fine = min(filter(None, self.job.eps), default=0) < two_levels and self.job.threats[0].norm is not L0
+                self.evaluator = Evaluator(self.classifier, images[real[:2] or [0]], fine=fine)
             evaluator = self.evaluator
             block = _Block(self.job, evaluator, batch, images)
             for threat in self.job.threats:

@@ -8,7 +8,8 @@ from torch import Tensor
 from feint.core.batch import ROUNDING
 from feint.core.execution.evaluator import Evaluator
 from feint.core.losses import Goal, is_valid, margin
-from feint.core.rows import occurrence, top_of_group, where_true
+from feint.core.norms import L0
+from feint.core.rows import choose, occurrence, per_row, top_of_group, where_true
 from feint.core.threat import Threat
 
 Stop = Literal["first", "smallest", "strongest"]
@@ -103,8 +104,8 @@ class Ledger:
         self.lowest_margin.scatter_reduce_(0, owners, margins, "amin")
 
         if self.stop == "strongest":
-            allowed = self._allowed(owners, x)[0]
-            self.likely.offer(owners, x, margins, allowed, self.stage)
+            x = self._pulled_in(owners, x)
+            self.likely.offer(owners, x, margins, self._allowed(owners, x)[0], self.stage)
             return
         if self.stop == "first" and self.threat.queries is None:
             promising = (margins > 0) | (record_high & (margins >= -error))
@@ -113,6 +114,7 @@ class Ledger:
         if not promising.any():
             return
         owners, x, margins = owners[promising], x[promising], margins[promising]
+        x = self._pulled_in(owners, x)
         allowed, size = self._allowed(owners, x)
         if self.stop == "smallest":
             self.likely.offer(owners, x, -size, allowed & (margins > error + self.slack[owners]), self.stage)
@@ -160,6 +162,15 @@ class Ledger:
         if len(owners := where_true(wanted)) > 0:
             self.check(owners, source.points[owners], source.stage[owners])
             self.charge(self.checks, owners, self.evaluator.verdict_draws)
+
+    def _pulled_in(self, owners: Tensor, x: Tensor) -> Tensor:
+        """Rounding can leave a projected point just outside the bound. That must not cost a success."""
+        if self.threat.eps is None or self.threat.norm is L0:
+            return x
+        images = self.images[owners]
+        size = self.threat.norm.size(x - images)
+        outside = ~within(size, self.threat.eps) & (size < 1.01 * self.threat.eps)
+        return choose(outside, images.lerp(x, per_row((self.threat.eps / size) ** 4, x)), x) if outside.any() else x
 
     def _allowed(self, owners: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each point is inside the threat, and the size of its perturbation."""

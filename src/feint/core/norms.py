@@ -46,7 +46,8 @@ def _total(delta: Tensor) -> Tensor:
 
 
 def _length(delta: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(delta.flatten(1), dim=1)
+    # vector_norm adds up in a row on the CPU, and is off by 6e-5 on a photograph: enough to disown an example.
+    return delta.square().flatten(1).sum(1).sqrt_()
 
 
 def _pixels(delta: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ def open_source(spec: str, root: Path | None = None) -> Source:
         return arrays.from_npz(demo.DATA[spec[5:]])
     if spec in arrays.NAMED_SETS and (root is not None or not path.exists()):
         return arrays.from_torchvision(spec, root)
+    if (path / "labels.csv").is_file() and not folders.has_class_folders(path):
+        return tables.from_table(path / "labels.csv")
     if path.is_dir():
         return folders.from_folder(path)
     if not path.is_file():

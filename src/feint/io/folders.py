@@ -27,13 +27,19 @@ def from_folder(folder: Path) -> Source:
     loose = [name for name in names if "/" not in name]
     if loose and len(loose) < len(names):
         raise InputError(f"{folder} has class folders, but {loose[0]} lies outside them; move it, or use a labels CSV.")
-    if (folder / "labels.csv").is_file():
-        raise InputError(f"{folder} has a labels table; give {folder / 'labels.csv'} as DATA.")
     paths = [folder / name for name in names]
     labels = None if loose else [name.split("/")[0] for name in names]
     return Source(
         names, file_loaders(paths), paths, labels, place=lambda i: f"The folder {folder / names[i].split('/')[0]}"
     )
+
+
+def has_class_folders(folder: Path) -> bool:
+    return sum(path.is_dir() and _is_wanted(path.name) for path in folder.iterdir()) > 1
+
+
+def _is_wanted(folder_name: str) -> bool:
+    return not folder_name.startswith(".") and folder_name not in JUNK_FOLDERS
 
 
 def _images_under(folder: Path) -> Iterator[Path]:
@@ -42,9 +48,5 @@ def _images_under(folder: Path) -> Iterator[Path]:
 
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         above = [Path(parent).resolve(), *Path(parent).resolve().parents]
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith(".") and name not in JUNK_FOLDERS and Path(parent, name).resolve() not in above
-        ]
+        folders[:] = [name for name in folders if _is_wanted(name) and Path(parent, name).resolve() not in above]
         yield from (Path(parent, name) for name in files if is_image(name))

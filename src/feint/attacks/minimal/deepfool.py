@@ -39,12 +39,17 @@ class DeepFool(Attack):
         state = walk.state(x=start, start=start, total=torch.zeros_like(start))
         state.margin, state.gradient = first or walk.probe(start)[1:]
         for _ in walk.steps(self.steps):
-            gradient = usable(state.x, state.gradient)
-            length = (2 * walk.slack + walk.error / 2 - state.margin).clamp_min(0) / run.norm.dual(gradient)
-            step = per_row(length.nan_to_num(0, 0, 0).to(gradient.dtype), gradient) * run.norm.ascent(gradient)
+            step = to_boundary(walk, state.x, state.margin.clamp(max=0), state.gradient)
             state.total = (state.start + state.total + step).clamp_(0, 1) - state.start
             state.x = (state.start + (1 + self.overshoot) * state.total).clamp_(0, 1)
             _, state.margin, state.gradient = walk.probe(state.x)
             ends[walk.origin], normals[walk.origin] = state.x, state.gradient
-            walk.retire((state.margin > 0) | ~length.isfinite())
+            walk.retire((state.margin > 0) | ~step.flatten(1).any(1))
         return ends, normals
+
+
+def to_boundary(run: Run, x: Tensor, margin: Tensor, gradient: Tensor) -> Tensor:
+    """The shortest step from x to just past the linearised boundary; none where there is no slope."""
+    gradient = usable(x, gradient)
+    length = (2 * run.slack + run.error / 4 - margin) / run.norm.dual(gradient)
+    return per_row(length.nan_to_num(0, 0, 0).to(x.dtype), x) * run.norm.ascent(gradient)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.attacks.minimal.deepfool import DeepFool
+from feint.attacks.minimal.deepfool import DeepFool, to_boundary
 from feint.attacks.minimal.rivals import nearest_rival
 from feint.core.attack import Attack, setting
 from feint.core.finishing import tighten
@@ -23,7 +23,7 @@ class SuperDeepFool(Attack):
     norms = ("l2",)
     minimises = True
 
-    steps: int = setting(9, "turns", least=1)
+    steps: int = setting(10, "turns", least=1)
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
@@ -32,7 +32,9 @@ class SuperDeepFool(Attack):
         for step in run.steps(self.steps):
             delta, normal = state.x - run.images, run.norm.ascent(usable(run.images, state.normal))
             turned = torch.lerp(delta, per_row(dot(delta, normal), delta) * normal, 1 - step / self.steps)
-            state.x, state.normal = DeepFool(steps=1, overshoot=0).cross(run, (run.images + turned).clamp_(0, 1))
+            turned = turned.add_(run.images).clamp_(0, 1)
+            _, margin, state.normal = run.probe(turned)
+            state.x = to_boundary(run, turned, margin, state.normal).add_(turned).clamp_(0, 1)
         if run.bounded:
             run.scores(run.project(state.x))
         else:

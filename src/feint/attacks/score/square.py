@@ -109,10 +109,12 @@ def _move_mass(run: Run, x: Tensor, side: int) -> Tensor:
     draws = run.uniform(5 + channels)
     receiver, donor = _window(x.shape, side, draws), _window(x.shape, side, draws[:, 2:])
     delta = (x - run.images).flatten(2)
-    old, energy = delta.gather(2, receiver), delta.norm(dim=2, keepdim=True).square_()
+    old, energy = delta.gather(2, receiver), delta.square().sum(2, keepdim=True)
     delta.scatter_(2, donor, 0.0).scatter_(2, receiver, 0.0)
     unused = (run.eps.flatten(2).square() - per_row(energy.sum(1), energy)) / channels
-    freed = energy - delta.norm(dim=2, keepdim=True).square_() + unused
+    freed = energy - delta.square().sum(2, keepdim=True) + unused
     new = _oriented_pattern(side, draws[:, 4]) * _signs(draws[:, 5:, None]) + normalize(old, dim=2)
-    delta.scatter_(2, receiver, normalize(new, dim=2) * freed.clamp_min_(0).sqrt_())
+    delta.scatter_(
+        2, receiver, new * (freed.clamp_min_(0) / new.square().sum(2, keepdim=True).clamp_min_(1e-30)).sqrt_()
+    )
     return delta.view_as(x).add_(run.images).clamp_(0, 1)

@@ -30,9 +30,12 @@ SEARCH_DRAWS, VERDICT_DRAWS = 4, 32
 
 
 class Evaluator:
-    """Lives for one job, inside `borrowed`, so that its stand-in weights cannot go stale."""
+    """Lives for one job, inside `borrowed`, so that its stand-in weights cannot go stale.
 
-    def __init__(self, classifier: Classifier, sample: Tensor) -> None:
+    `fine` says that the search changes pixels by less than bfloat16 can tell apart.
+    """
+
+    def __init__(self, classifier: Classifier, sample: Tensor, *, fine: bool = False) -> None:
         if any(tensor.is_inference() for tensor in itertools.chain(classifier.parameters(), classifier.buffers())):
             classifier = copy.deepcopy(classifier)  # autograd cannot use weights made under inference_mode
         self.classifier, self.device = classifier, classifier.device
@@ -42,7 +45,7 @@ class Evaluator:
         self.detour: Path | None = None  # how gradients get to the image; chosen when the first is needed
         self._plain = Path(unsquash=self.survey.squash is not None)
         self._paths: dict[bool, Path] = {}
-        self._error = 0.0
+        self._error, self._fine = 0.0, fine
         self._reference = self.survey.logits
         if self._plain.unsquash:
             self._reference = self._pass(self.survey.images, self._plain)
@@ -172,7 +175,7 @@ class Evaluator:
             return None
         if not reduction_pays(anatomy, count, self._chunkers["gradients"].size):
             return None
-        path = replace(self._plain, weights=FastWeights(anatomy, reduced=True))
+        path = replace(self._plain, weights=FastWeights(anatomy, reduced=True, fine=self._fine))
         try:
             error = self._disagreement(path)
         except Exception:  # any objection to bfloat16, such as the model's own assertion

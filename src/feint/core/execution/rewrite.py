@@ -84,6 +84,8 @@ class _Rewrite(calls.Interceptor):
         if self.path.reduced and x.dtype != torch.bfloat16:
             with torch.autocast(x.device.type, enabled=False):
                 result = function(x, fast.weight, fast.bias, *args[3:], **kwargs)
+            if self.path.weights is not None and id(args[1]) == self.path.weights.first:
+                result = result.bfloat16()
         else:
             result = function(x, fast.weight, fast.bias, *args[3:], **kwargs)
         if fast.folded:

@@ -23,11 +23,12 @@ class FastLayer:
 class FastWeights:
     """The stand-ins by the `id` of the weight that they replace."""
 
-    def __init__(self, anatomy: Anatomy, reduced: bool) -> None:
-        self.reduced = reduced
-        # The last layer stays wide: bfloat16 would round a logit of 10 to the nearest 0.06.
+    def __init__(self, anatomy: Anatomy, reduced: bool, fine: bool = False) -> None:
+        self.reduced, self.first = reduced, id(anatomy.layers[0].weight)
+        # bfloat16 would round a logit of 10 to the nearest 0.06, and cannot hold a `fine` change to a pixel.
+        wide = {id(anatomy.layers[-1].weight), self.first if fine else None}
         self.layers = {
-            id(layer.weight): _prepare(layer, reduced and layer is not anatomy.layers[-1]) for layer in anatomy.layers
+            id(layer.weight): _prepare(layer, reduced and id(layer.weight) not in wide) for layer in anatomy.layers
         }
 
 
