@@ -116,6 +116,13 @@ def test_noise_is_averaged_and_one_lucky_error_breaks_nothing():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_little_noise_does_not_weaken_the_search(plain):
+    model, images, labels, expected = plain
+    noisy = Wrapped(model, before=lambda x: x + 1e-4 * torch.randn_like(x))
+    result = feint.audit(noisy, images[:16], labels[:16], eps=EPS)
+    assert torch.equal(result.success, expected.success[:16]) and codes(result) == ["noisy-model"]
+
+
 @pytest.mark.parametrize(
     "after",
     [

@@ -10,9 +10,10 @@ from feint.attacks.catalogue import get_attack
 from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.classifier import as_classifier
-from feint.core.job import Job, Worker
+from feint.core.job import Job
 from feint.core.ledger import Stop
 from feint.core.result import Result
+from feint.core.worker import Worker
 
 
 def attack(

@@ -16,9 +16,10 @@ from feint.core.batch import Batch
 from feint.core.chance import guarded
 from feint.core.classifier import as_classifier
 from feint.core.findings import Finding
-from feint.core.job import Job, Worker
+from feint.core.job import Job
 from feint.core.result import Result, Stage
 from feint.core.run import Run
+from feint.core.worker import Worker
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from feint.attacks.minimal.sigma_zero import SigmaZero
 from feint.attacks.minimal.superdeepfool import SuperDeepFool
 from feint.auditing.efforts import RACES, EffortName, Heat
 from feint.auditing.portfolio import RIVALS
+from feint.core.attack import Attack
 from feint.core.norms import L0, L2
 from feint.core.rows import places
 from feint.core.run import Run, State
@@ -20,8 +21,10 @@ WIDTHS = 0.1, 0.6
 
 
 def minimise(run: Run, effort: EffortName, bounded_audit: Callable[[Run], None]) -> None:
-    specialists = {L2: [SuperDeepFool()], L0: [SigmaZero(steps=70 if effort == "quick" else 150)]}.get(run.norm, [])
-    for attack in (*specialists, FMN()):
+    attacks: list[Attack] = [FMN()]
+    if run.norm in (L2, L0):
+        attacks.insert(0, SuperDeepFool() if run.norm is L2 else SigmaZero(steps=70 if effort == "quick" else 150))
+    for attack in attacks:
         with run.stage(attack.name):
             attack.search(run.branch())
     state = run.state()

@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, ProgressColumn, Task, TimeElapsedColumn
 from rich.text import Text
 
-from feint.core.job import Worker
+from feint.core.worker import Worker
 
 
 class _Passes(ProgressColumn):

@@ -18,7 +18,8 @@ from feint.comparing.compare import Entrant, plan_jobs, run_comparison
 from feint.core.attack import Attack
 from feint.core.chance import guarded
 from feint.core.classifier import Classifier
-from feint.core.job import Job, Worker
+from feint.core.job import Job
+from feint.core.worker import Worker
 from feint.errors import InputError
 from feint.io import output
 from feint.io.datasets import DataSet, open_source

@@ -17,8 +17,9 @@ from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.chance import guarded
 from feint.core.classifier import Classifier, as_classifier
-from feint.core.job import Job, Worker
+from feint.core.job import Job
 from feint.core.result import Result, Status
+from feint.core.worker import Worker
 from feint.errors import InputError
 
 

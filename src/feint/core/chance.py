@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from feint.core.batch import Batch
 from feint.core.findings import Finding
-from feint.core.job import Worker
 from feint.core.result import Result
+from feint.core.worker import Worker
 from feint.errors import InputError
 
 FEWEST_TO_STOP = 32
