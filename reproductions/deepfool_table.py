@@ -60,8 +60,8 @@ def report(name: str, model: nn.Module, x: Tensor) -> None:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shared", type=Path, help="the folder with data/; see docs/benchmarks.md")
-parser.add_argument("--digits", type=int, default=1000)
-parser.add_argument("--photos", type=int, default=16)
+parser.add_argument("--digits", type=int, default=500)
+parser.add_argument("--photos", type=int, default=8)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)

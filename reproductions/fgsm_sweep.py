@@ -19,7 +19,7 @@ SWEEP = [0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shared", type=Path, help="the folder with zoo/ and data/; see docs/benchmarks.md")
-parser.add_argument("--images", type=int, default=200)
+parser.add_argument("--images", type=int, default=100)
 parser.add_argument("--plot", type=Path, default=Path("docs/images/fgsm-sweep.png"))
 arguments = parser.parse_args()
 sys.dont_write_bytecode = True
