@@ -60,6 +60,11 @@ def is_valid(logits: Tensor) -> Tensor:
     return logits.amax(1).isfinite()
 
 
+def logit_range(logits: Tensor) -> Tensor:
+    """Per row, the highest logit less the lowest; a class that is masked with -inf counts as 0."""
+    return logits.amax(1) - logits.nan_to_num(neginf=0).amin(1)
+
+
 def margin(logits: Tensor, goal: Goal) -> Tensor:
     """Positive once the attack has succeeded. Its direction does not depend on the logits' scale."""
     return goal.lead(logits, goal.others(logits).max(1, keepdim=True).values).squeeze(1)

@@ -13,7 +13,7 @@ from feint.core.diagnosis import UNLABELLED, model_findings
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.core.job import Job
-from feint.core.losses import is_valid
+from feint.core.losses import is_valid, logit_range
 from feint.core.norms import L0
 from feint.core.result import Result, Stage
 
@@ -49,7 +49,7 @@ class Worker:
                     self._add_stages(block.search(threat))
             result = block.result(batch.images.device)
         valid = is_valid(block.logits)
-        self._spread += float((block.logits.amax(1) - block.logits.nan_to_num(neginf=0).amin(1))[valid].sum())
+        self._spread += float(logit_range(block.logits)[valid].sum())
         self._judged += int(valid.sum())
         self._errors.update(error.split(" (")[0] for error in result.errors if error)
         self._blind += int(block.blind.sum())

@@ -27,7 +27,7 @@ class CarliniWagner(Attack):
     rate: float = setting(0.5, "the first step, as a share of a typical entry of DeepFool's perturbation")
 
     def search(self, run: Run) -> None:
-        x, gradient = DeepFool().cross(run, run.images, nearest_rival(run, 10))
+        x, gradient = DeepFool().cross(run, *nearest_rival(run, 10))
         length, slope = (per_row(run.norm.size(vector), x).clamp_min(1e-12) for vector in (x - run.images, gradient))
         # Measured in these units, c = 1 balances the two terms at DeepFool's example.
         state = run.state(x=x, length=length, slope=slope, c=torch.full_like(length, 1.5))

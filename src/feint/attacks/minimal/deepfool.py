@@ -26,22 +26,18 @@ class DeepFool(Attack):
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
-        ends, _ = self.cross(run, run.images, nearest_rival(run, self.candidates, second_look=False))
+        ends, _ = self.cross(run, *nearest_rival(run, self.candidates, second_look=False))
         if run.bounded:
             run.scores(run.project(ends))
 
-    def cross(self, run: Run, start: Tensor, first: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """For each row, the first point from `start` that is past the boundary, and the margin's gradient there.
-
-        `first` is the margin and its gradient at `start`, if they are known.
-        """
-        ends, normals, walk = start.clone(), torch.zeros_like(start), run.branch()
-        state = walk.state(x=start, start=start, total=torch.zeros_like(start))
-        state.margin, state.gradient = first or walk.probe(start)[1:]
+    def cross(self, run: Run, lead: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """From the image, whose `lead` and `gradient` are given: the first point past the boundary, and its normal."""
+        ends, normals, walk = run.images.clone(), torch.zeros_like(run.images), run.branch()
+        state = walk.state(x=run.images, total=torch.zeros_like(run.images), margin=lead, gradient=gradient)
         for _ in walk.steps(self.steps):
             step = to_boundary(walk, state.x, state.margin.clamp(max=0), state.gradient)
-            state.total = (state.start + state.total + step).clamp_(0, 1) - state.start
-            state.x = (state.start + (1 + self.overshoot) * state.total).clamp_(0, 1)
+            state.total = (walk.images + state.total + step).clamp_(0, 1) - walk.images
+            state.x = (walk.images + (1 + self.overshoot) * state.total).clamp_(0, 1)
             _, state.margin, state.gradient = walk.probe(state.x)
             ends[walk.origin], normals[walk.origin] = state.x, state.gradient
             walk.retire((state.margin > 0) | ~step.flatten(1).any(1))

@@ -31,7 +31,7 @@ class LBFGS(Attack):
     searches: int = setting(6, "values of c", least=1)
 
     def search(self, parent: Run) -> None:
-        x, gradient = DeepFool().cross(parent, parent.images, nearest_rival(parent, 10))
+        x, gradient = DeepFool().cross(parent, *nearest_rival(parent, 10))
         run = parent.branch(precise=True)  # a line search cannot work on bfloat16's noise
         # On the boundary the cross-entropy's slope is half the margin's, and this c balances it against |r|^2.
         c = 4 * run.goal.temperature * run.norm.size(x - run.images) / run.norm.size(gradient).clamp_min(1e-30)
@@ -49,7 +49,7 @@ class LBFGS(Attack):
             run.scores(run.project(state.x))
 
     def _minimise(self, run: Run, state: State) -> None:
-        """Each evaluation either moves an image's point or halves its step, so no image waits for another."""
+        """Each evaluation either moves an image's point or shortens its step, so no image waits for another."""
         state.value, state.gradient, state.margin = _objective(run, state.x, state.c)
         state.moves = state.turns = state.x.new_zeros(len(run), MEMORY, *state.x.shape[1:])
         state.size = torch.ones_like(state.c)

@@ -28,7 +28,7 @@ class SuperDeepFool(Attack):
 
     def search(self, run: Run) -> None:
         state = run.state()
-        state.x, state.normal = DeepFool().cross(run, run.images, nearest_rival(run, self.candidates))
+        state.x, state.normal = DeepFool().cross(run, *nearest_rival(run, self.candidates))
         for step in run.steps(self.steps):
             delta, normal = state.x - run.images, run.norm.ascent(usable(run.images, state.normal))
             turned = torch.lerp(delta, per_row(dot(delta, normal), delta) * normal, 1 - step / self.steps)

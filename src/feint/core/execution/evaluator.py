@@ -19,7 +19,7 @@ from feint.core.execution.outputs import as_table
 from feint.core.execution.rewrite import Path, run_on_path
 from feint.core.execution.survey import survey
 from feint.core.execution.weights import FastWeights, reduction_pays
-from feint.core.losses import Goal, is_valid, margin
+from feint.core.losses import Goal, is_valid, logit_range, margin
 
 Objective = Callable[[Tensor, slice], Tensor]
 """From the logits of a slice of the rows to one value or R values per row, each of which gets a gradient."""
@@ -180,7 +180,7 @@ class Evaluator:
             error = self._disagreement(path)
         except Exception:  # any objection to bfloat16, such as the model's own assertion
             return None
-        spread = self._reference.amax(1) - self._reference.nan_to_num(neginf=0).amin(1)
+        spread = logit_range(self._reference)
         self._error = 1.5 * error
         return path if error <= 0.03 * float(spread.nan_to_num(0).max()) else None
 
