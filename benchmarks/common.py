@@ -43,22 +43,29 @@ class Materials:
         where = torch.cuda.get_device_name() if self.device.type == "cuda" else f"{platform.machine()} CPU"
         print(f"feint {feint.__version__}, torch {torch.__version__}, {where}, {torch.get_num_threads()} threads\n")
 
-    def problem(self, name: str, count: int | None) -> tuple[nn.Module, Tensor, Tensor]:
-        """A model by its name in the zoo, in heldout/ or on a hub, with the first images of its data set."""
-        if ":" in name:
-            model = feint.load_model(name, device=self.device)
+    def problem(self, name: str, count: int | None, start: int = 0) -> tuple[nn.Module, Tensor, Tensor]:
+        """A model by its name in the zoo, in heldout/ or on a hub, with `count` images of its data set."""
+        rows = slice(start, None if count is None else start + count)
+        if ":" in name or name.startswith("imagenet"):
+            model = self.imagenet_model(name)
             data = DataSet(open_source(str(self.shared / "data/photos/labels.csv")), model)
-            batches = list(data.batches(data.indices[:count]))
+            batches = list(data.batches(data.indices[rows]))
             x, y = torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches])
         else:
             model = robust_models.load(name) if name in robust_models.RECIPES else self.zoo.load_model(name)
             dataset = name.split("_")[0]
-            x, y = self._fashion(count) if dataset == "fashion" else self.zoo.load_images(dataset, count)
+            x, y = self._fashion(rows.stop) if dataset == "fashion" else self.zoo.load_images(dataset, rows.stop)
+            x, y = x[rows], y[rows]
         return model.to(self.device), x.to(self.device), y.long().to(self.device)
 
-    def correct(self, name: str, count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    def imagenet_model(self, name: str) -> feint.Classifier:
+        if ":" in name:
+            return feint.load_model(name, device=self.device)
+        return feint.Classifier(self.zoo.load_model(name), geometry=feint.Geometry(3, (227, 227), 256)).to(self.device)
+
+    def correct(self, name: str, count: int, start: int = 0) -> tuple[nn.Module, Tensor, Tensor]:
         """The first `count` images that the model gets right."""
-        model, x, y = self.problem(name, 2 * count)
+        model, x, y = self.problem(name, 2 * count + 8, start)
         with torch.no_grad():
             rows = (torch.cat([model(part) for part in x.split(16)]).argmax(1) == y).nonzero()[:count, 0]
         return model, x[rows], y[rows]

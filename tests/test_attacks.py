@@ -120,7 +120,7 @@ def test_any_image_shape(shape, norm):
         ({"norm": "l7"}, "Unknown norm"),
         ({"attack": "pdg"}, "Unknown attack"),
         ({"queries": 0}, "at least 1"),
-        ({"model": lambda x: x}, "nn.Module"),
+        ({"model": "resnet50"}, "nn.Module"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(change, message):

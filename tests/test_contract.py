@@ -10,18 +10,24 @@ from toys import Counting, Wrapped, convolutional, distance_to_boundary, linear,
 import feint
 from feint.attacks import ATTACKS
 from feint.auditing.audit import Audit
+from feint.generators.autoencoder import Autoencoder
+from feint.generators.base import Purpose
 
 EVERY = {**{name: kind() for name, kind in ATTACKS.items()}, "audit": Audit()}
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    EVERY["tremba"] = ATTACKS["tremba"](generator=Autoencoder(Purpose("tremba", (3, 6, 6), "linf", 0.1)))
 EVERY |= {"audit without eps": Audit(effort="quick"), "fgsm without eps": ATTACKS["fgsm"]()}
 CASES = [(name, norm) for name, attack in EVERY.items() for norm in attack.norms]
 EPS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1}
 # How far above the optimum an attack may need to go. Random search is slow to use the last of its budget.
-EXCESS = {"square": 2.0, "sigma-zero": 1.5}
+EXCESS = {"square": 2.0, "sigma-zero": 1.5, "sparse-rs": 2.5, "one-pixel": 2.0, "ppba": 1.5, "tremba": 4.0}
+EXCESS |= {"boundary": 1.5, "hopskipjump": 1.3, "cgba": 1.2, "rays": 1.5}
 
 
 def brief(name):
     attack = EVERY[name]
-    return dataclasses.replace(attack, steps=min(attack.steps, 25)) if hasattr(attack, "steps") else attack
+    return dataclasses.replace(attack, steps=min(attack.steps or 25, 25)) if hasattr(attack, "steps") else attack
 
 
 def bound(name, norm):
@@ -40,7 +46,11 @@ def test_reaches_the_optimum_of_a_linear_model_and_never_beats_it(name, norm):
         assert (result.distance <= optimum * EXCESS.get(name, 1.03) + (norm == "l0")).all()
         return
     for image, label, least in zip(images.split(1), labels.split(1), optimum.tolist(), strict=True):
-        above, below = (least + 1, least - 1) if norm == "l0" else (least * EXCESS.get(name, 1.03), least * 0.999)
+        above, below = (
+            (int(least * EXCESS.get(name, 1)) + 1, least - 1)
+            if norm == "l0"
+            else (least * EXCESS.get(name, 1.03), least * 0.999)
+        )
         assert feint.attack(model, image, label, EVERY[name], norm=norm, eps=above).status == ["broken"]
         assert feint.attack(model, image, label, brief(name), norm=norm, eps=below).status == ["survived"]
 

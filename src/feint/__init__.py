@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from feint.core.run import Run
     from feint.core.threat import Threat
     from feint.errors import InputError
+    from feint.generators.transferable import train_generator
     from feint.io.models import load_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attack",
@@ -37,6 +38,7 @@ __all__ = [
     "compare",
     "load_model",
     "setting",
+    "train_generator",
 ]
 
 # Imported on first use, so that `feint --help` does not wait for torch.
@@ -52,6 +54,7 @@ _HOMES = {
     "core.run": ["Run"],
     "core.threat": ["Threat"],
     "errors": ["InputError"],
+    "generators.transferable": ["train_generator"],
     "io.models": ["load_model"],
 }
 

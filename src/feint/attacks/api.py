@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
-from feint.attacks.catalogue import get_attack
+from feint.attacks.catalogue import ATTACKS, get_attack
+from feint.core.access import Access
+from feint.core.aids import Aids, Donors
 from feint.core.attack import Attack
 from feint.core.batch import Batch
-from feint.core.classifier import as_classifier
+from feint.core.classifier import Model, as_classifier
 from feint.core.job import Job
 from feint.core.ledger import Stop
 from feint.core.result import Result
@@ -17,7 +18,7 @@ from feint.core.worker import Worker
 
 
 def attack(
-    model: nn.Module,
+    model: Model,
     images: Any,
     labels: Any,
     attack: str | Attack,
@@ -26,6 +27,8 @@ def attack(
     eps: float | Sequence[float] | None = None,
     targets: Any = None,
     queries: int | None = None,
+    access: Access = "gradients",
+    starts: Any = None,
     seed: int = 0,
     stop: Stop | None = None,
     grid: bool = False,
@@ -36,6 +39,9 @@ def attack(
 
     Without `eps` it looks for the smallest perturbation. docs/python.md describes each argument.
     """
-    job = Job.of(get_attack(attack), norm, eps, queries=queries, stop=stop, seed=seed, grid=grid)
-    batch = Batch.of(images, labels, targets, indices)
-    return Result.join([part for _, part in Worker(job, as_classifier(model, device)).results([batch])])
+    job = Job.of(
+        get_attack(attack), norm, eps, queries=queries, stop=stop, seed=seed, grid=grid, others=ATTACKS.values()
+    )
+    batch = Batch.of(images, labels, targets, indices, starts)
+    worker = Worker(job.aided(Aids(Donors.among(batch))), as_classifier(model, device, access))
+    return Result.join([part for _, part in worker.results([batch])])

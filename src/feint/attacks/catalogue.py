@@ -4,6 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, get_type_hints
 
+from feint.attacks.decision.boundary import Boundary
+from feint.attacks.decision.cgba import CGBA
+from feint.attacks.decision.hopskipjump import HopSkipJump
+from feint.attacks.decision.rays import RayS
 from feint.attacks.gradient.ada_fgsm import AdaFGSM
 from feint.attacks.gradient.apgd import APGD
 from feint.attacks.gradient.bim import BIM
@@ -17,13 +21,21 @@ from feint.attacks.minimal.jsma import JSMA
 from feint.attacks.minimal.lbfgs import LBFGS
 from feint.attacks.minimal.sigma_zero import SigmaZero
 from feint.attacks.minimal.superdeepfool import SuperDeepFool
+from feint.attacks.population.one_pixel import OnePixel
+from feint.attacks.score.ppba import PPBA
+from feint.attacks.score.sparse_rs import SparseRS
 from feint.attacks.score.square import Square
+from feint.attacks.score.tremba import TREMBA
 from feint.core.attack import Attack
 from feint.errors import InputError
 
-_WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM, Square
+_WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM
 _MINIMISING = DeepFool, SuperDeepFool, LBFGS, CarliniWagner, FMN, SigmaZero, JSMA
-ATTACKS: dict[str, type[Attack]] = {attack.name: attack for attack in (*_WITHIN_A_BOUND, *_MINIMISING)}
+_FROM_SCORES = Square, SparseRS, OnePixel, PPBA, TREMBA
+_FROM_LABELS = Boundary, HopSkipJump, CGBA, RayS
+ATTACKS: dict[str, type[Attack]] = {
+    attack.name: attack for attack in (*_WITHIN_A_BOUND, *_MINIMISING, *_FROM_SCORES, *_FROM_LABELS)
+}
 
 
 def get_attack(

@@ -5,21 +5,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
-from feint.attacks import APGD, SigmaZero
-from feint.auditing.efforts import EFFORTS, EffortName
+from feint.attacks import APGD, SigmaZero, SparseRS
+from feint.auditing.efforts import EFFORTS, TRANSFERS, EffortName
+from feint.auditing.limited import by_queries
 from feint.auditing.minimal import minimise
 from feint.auditing.portfolio import SQUARE, Portfolio
+from feint.auditing.transfer import transfer
+from feint.core.access import Access
+from feint.core.aids import Aids, Donors, as_surrogates
 from feint.core.attack import Attack, setting
 from feint.core.batch import Batch
 from feint.core.chance import guarded
-from feint.core.classifier import as_classifier
+from feint.core.classifier import Model, as_classifier
 from feint.core.findings import Finding
 from feint.core.job import Job
 from feint.core.result import Result, Stage
 from feint.core.run import Run
+from feint.core.threat import Threat
 from feint.core.worker import Worker
+from feint.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,20 +34,38 @@ class Audit(Attack):
     name = "audit"
     norms = ("linf", "l2", "l1", "l0")
     minimises = True
-    needs = "scores"
+    needs = "labels"
+    adapts = True
     can_target = False
 
     effort: EffortName = setting("standard", "how hard to try")
 
+    def require(self, threat: Threat, targeted: bool, access: Access) -> None:
+        super().require(threat, targeted, access)
+        if access == "labels" and threat.norm.name in ("l1", "l0") and threat.eps != 0:
+            raise InputError(f"From labels alone the audit works in linf and l2, not in {threat.norm.name}.")
+
     def search(self, run: Run) -> None:
+        if run.access != "gradients":
+            return by_queries(run, self.effort)
         Portfolio(run).carry_out(EFFORTS[self.effort])
         specialist = {"l1": APGD(loss="margin"), "l0": SigmaZero(steps=200)}.get(run.norm.name)
         if specialist is not None and self.effort != "quick" and run.prune():
             with run.stage(specialist.name):
                 specialist.search(run.branch())
+        if run.aids.surrogates and run.prune():
+            with run.stage("transfer"):
+                transfer(run, TRANSFERS[self.effort])
 
     def search_smallest(self, run: Run) -> None:
-        minimise(run, self.effort, Audit(effort="quick").search)
+        if run.access != "gradients":
+            return by_queries(run, self.effort)
+        minimise(run, self.effort, self._trial)
+
+    def _trial(self, run: Run) -> None:
+        Audit(effort="quick").search(run)
+        if run.norm.name == "l0" and self.effort != "quick" and run.prune():  # a few pixels are far from linear
+            SparseRS(steps=600).search(run)
 
     def findings(self, stages: list[Stage]) -> list[Finding]:
         by_square = sum(stage.broken for stage in stages if stage.name.startswith(SQUARE))
@@ -59,13 +82,16 @@ class Audit(Attack):
 
 
 def audit(
-    model: nn.Module,
+    model: Model,
     images: Any,
     labels: Any = None,
     *,
     norm: str = "linf",
     eps: float | Sequence[float] | None = None,
     effort: EffortName = "standard",
+    access: Access = "gradients",
+    queries: int | None = None,
+    surrogate: Model | Sequence[Model] | None = None,
     seed: int = 0,
     grid: bool = False,
     indices: Any = None,
@@ -76,7 +102,9 @@ def audit(
 
     Without `eps` it looks for the smallest one instead. docs/python.md describes each argument.
     """
-    worker = Worker(Job.of(Audit(effort=effort), norm, eps, seed=seed, grid=grid), as_classifier(model, device))
+    job = Job.of(Audit(effort=effort), norm, eps, queries=queries, seed=seed, grid=grid)
     batch = Batch.of(images, labels, None, indices)
+    aids = Aids(Donors.among(batch), as_surrogates(surrogate))
+    worker = Worker(job.aided(aids), as_classifier(model, device, access))
     spread = batch[:: max(1, len(batch) // 128)]
     return Result.join([part for _, part in guarded(worker, [batch], lambda: [spread], allow=allow_chance)])

@@ -93,6 +93,10 @@ THOROUGH: Plan = (
 )
 EFFORTS: dict[EffortName, Plan] = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}
 
+# For a model without gradients: the budget where none is given, and the examples tried from surrogates.
+QUERIES: dict[EffortName, int] = {"quick": 1000, "standard": 5000, "thorough": 20000}
+TRANSFERS: dict[EffortName, int] = {"quick": 3, "standard": 7, "thorough": 19}
+
 
 class Heat(NamedTuple):
     """Without a bound: FMN runs for an image's `most` closest candidates, up to `reach` times its best distance."""

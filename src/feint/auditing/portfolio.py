@@ -7,6 +7,7 @@ batch, on the order of the images or on how many there are.
 import torch
 from torch import Tensor
 
+from feint.attacks.score.sparse_rs import SparseRS
 from feint.attacks.score.square import Square
 from feint.auditing.climb import Summit, climb
 from feint.auditing.efforts import Plan, Queries, Round
@@ -15,7 +16,7 @@ from feint.core.rows import places, where_true
 from feint.core.run import Run
 
 RIVALS = 9
-SQUARE = "square search"
+SQUARE, SPARSE = "square search", "sparse search"
 FLAT, CURVED, RUGGED = range(3)
 
 
@@ -46,7 +47,7 @@ class Portfolio:
                     self._pursue(part)
                 if rounds == 1:
                     self.state.early = self.state.leads.amax(1)
-            elif run.norm.name in Square.norms:
+            else:
                 self._query(part)
 
     def _open(self) -> None:
@@ -149,11 +150,13 @@ class Portfolio:
         rows = where_true((by_square >= queries.rivalry * by_gradients) & is_close)
         if len(rows) == 0:
             return
-        with run.stage(f"{SQUARE}, {queries.steps} queries"):
+        is_square = run.norm.name in Square.norms
+        with run.stage(f"{SQUARE if is_square else SPARSE}, {queries.steps} queries"):
             branch = run.branch(rows, precise=queries.steps >= 100)
-            found = Square(steps=queries.steps, area=0.3).explore(branch)
+            search = Square(steps=queries.steps, area=0.3) if is_square else SparseRS(steps=queries.steps)
+            found = search.explore(branch)
             rows = branch.origin
             state.square_margin[rows] = torch.maximum(state.square_margin[rows], found.margin)
-        if queries.steps >= 100:
+        if queries.steps >= 100 and is_square:
             with run.stage(f"gradients after {queries.steps} queries"):
-                self._note(rows, climb(branch, found.x, 10, stride=0.5))
+                self._note(rows, climb(branch, found.best, 10, stride=0.5))

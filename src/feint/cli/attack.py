@@ -16,6 +16,7 @@ def command(
     eps: options.Eps = None,
     target: options.Target = None,
     queries: options.Queries = None,
+    access: options.Access = "gradients",
     out: options.Out = None,
     fail_under: options.FailUnder = None,
     save_images: options.SaveImages = False,

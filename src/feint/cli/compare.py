@@ -18,6 +18,7 @@ def command(
     eps: Annotated[str | None, typer.Option(help="The bound, as 8/255. Without it: as small as possible.")] = None,
     target: options.Target = None,
     queries: options.Queries = None,
+    access: options.Access = "gradients",
     transfer: Annotated[bool, typer.Option(help="Judge each model's examples on the others.")] = True,
     out: options.Out = None,
     limit: options.Limit = None,

@@ -24,7 +24,7 @@ def command(name: Annotated[str | None, typer.Argument(help="An attack, to see i
     console.print(inspect.getdoc(attack), end="\n\n")
     table = Table("setting", "default", "meaning", box=None)
     for field in dataclasses.fields(attack):
-        choices = ", ".join(get_args(get_type_hints(type(attack))[field.name]))
+        choices = ", ".join(c for c in get_args(get_type_hints(type(attack))[field.name]) if isinstance(c, str))
         meaning = field.metadata["meaning"] + (f": {choices}" if choices else "")
         table.add_row("--" + field.name.replace("_", "-"), str(field.default), meaning)
     console.print(table)

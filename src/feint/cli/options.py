@@ -10,7 +10,7 @@ from typer import Argument, Option
 from feint.errors import InputError
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="timm:NAME, torchvision:NAME, hf:REPO, file.py:factory or file.pt2.")
+    str, Argument(metavar="MODEL", help="timm:NAME, torchvision:NAME, hf:REPO, file.py:name, file.pt2 or file.onnx.")
 ]
 Data = Annotated[
     str,
@@ -29,6 +29,10 @@ Target = Annotated[
     str | None, Option(help="A class to aim at, by number or name; 'column' takes each image's from DATA.")
 ]
 Queries = Annotated[int | None, Option(help="The most queries per image, for each eps.")]
+Access = Annotated[str, Option(help="Hold the attacks to the model's scores, or to its labels.")]
+Surrogates = Annotated[
+    list[str] | None, Option(metavar="MODEL", help="A model of your own to make starting points on; may be repeated.")
+]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The output folder. Default: one named after the run.")]
 FailUnder = Annotated[
     str | None, Option(metavar="SHARE", help="Exit with status 1 if accuracy at the largest eps is below 0.4 or 40%.")
@@ -61,6 +65,13 @@ def numbers(text: str | None, option: str) -> list[float] | None:
         return [float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1)) for top, slash, bottom in pairs]
     except (ValueError, ZeroDivisionError, OverflowError) as error:
         raise InputError(f"{option} takes numbers such as 0.5 or 8/255, separated by commas, not {text!r}.") from error
+
+
+def number(text: str, option: str) -> float:
+    values = numbers(text, option)
+    if not values or len(values) > 1:
+        raise InputError(f"{option} takes one number here, not {text!r}.")
+    return values[0]
 
 
 def share(text: str | None, option: str) -> float | None:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    command: Literal["audit", "attack", "compare"]
+    command: str
     arguments: list[str]
     model: str
     data: str
@@ -15,6 +15,8 @@ class Request:
     eps: str | None = None
     target: str | None = None
     queries: int | None = None
+    access: Any = "gradients"
+    surrogate: list[str] | None = None
     out: Path | None = None
     fail_under: str | None = None
     save_images: bool = False
@@ -32,7 +34,7 @@ class Request:
     allow_chance: bool = False
 
     @classmethod
-    def of(cls, command: Literal["audit", "attack", "compare"], parameters: dict[str, Any]) -> "Request":
+    def of(cls, command: str, parameters: dict[str, Any]) -> "Request":
         """From a command's own parameters, by name."""
         shared = {name: value for name, value in parameters.items() if name in cls.__dataclass_fields__}
         return cls(command=command, arguments=parameters["context"].obj, **shared)

@@ -1,6 +1,7 @@
 """Running a comparison, and `feint.compare`."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,17 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from feint.attacks.catalogue import get_attack
+from feint.attacks.catalogue import ATTACKS, get_attack
 from feint.auditing.audit import Audit
 from feint.comparing.tables import Score, Transfer, markdown
+from feint.core.access import Access
+from feint.core.aids import Aids, Donors
 from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.chance import guarded
-from feint.core.classifier import Classifier, as_classifier
+from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.job import Job
-from feint.core.result import Result, Status
+from feint.core.result import UNJUDGED, Result, Status
 from feint.core.worker import Worker
 from feint.errors import InputError
 
@@ -32,6 +35,7 @@ class Entrant:
     spread: Callable[[], Iterable[Batch]]
     labels: Tensor | None
     targets: Tensor | None
+    donors: Donors
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Comparison:
 
 
 def compare(
-    models: Mapping[str, nn.Module] | Sequence[nn.Module] | nn.Module,
+    models: Mapping[str, Model] | Sequence[Model] | Model,
     images: Any,
     labels: Any,
     attacks: Sequence[str | Attack],
@@ -56,6 +60,7 @@ def compare(
     eps: float | None = None,
     targets: Any = None,
     queries: int | None = None,
+    access: Access = "gradients",
     seed: int = 0,
     transfer: bool = True,
     device: str | torch.device | None = None,
@@ -63,14 +68,14 @@ def compare(
     """Every attack on every model, and how well examples made on one model fool the others."""
     batch = Batch.of(images, labels, targets)
     if not isinstance(models, Mapping):
-        listed = [models] if isinstance(models, nn.Module) else models
+        listed = [models] if callable(models) else models
         models = {f"model {number}": model for number, model in enumerate(listed, 1)}
 
     def entrant(classifier: Classifier) -> Entrant:
         own = dataclasses.replace(batch, images=classifier.fitted(batch.images))
-        return Entrant(classifier, lambda: [own], lambda: [own], batch.labels, batch.targets)
+        return Entrant(classifier, lambda: [own], lambda: [own], batch.labels, batch.targets, Donors.among(own))
 
-    entrants = {name: entrant(as_classifier(model, device)) for name, model in models.items()}
+    entrants = {name: entrant(as_classifier(model, device, access)) for name, model in models.items()}
     jobs = plan_jobs(attacks, norm, eps, queries=queries, seed=seed, targeted=targets is not None)
     return run_comparison(entrants, jobs, transfer=transfer, allow_chance=True)
 
@@ -85,10 +90,10 @@ def plan_jobs(
             name, *settings = attack.strip().split(":")
             values = dict(setting.partition("=")[::2] for setting in settings)
             attack = get_attack(name, values, also=[Audit])
-        job = Job.of(attack, norm, eps, queries=queries, seed=seed)
+        job = Job.of(attack, norm, eps, queries=queries, seed=seed, others=ATTACKS.values())
         if len(job.threats) > 1:
             raise InputError("A comparison is made under one threat; give one eps.")
-        attack.require(job.threats[0], targeted)
+        job.require(targeted)
         changed = [
             f"{f.name}={getattr(attack, f.name)}"
             for f in dataclasses.fields(attack)
@@ -108,13 +113,18 @@ def run_comparison(
     allow_chance: bool,
     advance: Callable[[int], None] = lambda count: None,
 ) -> Comparison:
+    for entrant, job in itertools.product(entrants.values(), jobs.values()):
+        job.require(entrant.targets is not None, entrant.classifier.access)
     comparison = Comparison([], [], {})
     for model, entrant in entrants.items():
         for attack, job in jobs.items():
             judges = _Judges(entrants, job) if transfer and len(entrants) > 1 else None
             parts = []
             for batch, result in guarded(
-                Worker(job, entrant.classifier), entrant.batches(), entrant.spread, allow=allow_chance
+                Worker(job.aided(Aids(entrant.donors)), entrant.classifier),
+                entrant.batches(),
+                entrant.spread,
+                allow=allow_chance,
             ):
                 parts.append(result.without_images())
                 if judges is not None:
@@ -141,7 +151,9 @@ class _Judges:
 
     def judge(self, source: Entrant, batch: Batch, result: Result) -> None:
         examples = result.adversarial
-        if self.job.eps:  # an example that only just works says little about transfer
+        if (
+            self.job.eps and self.job.attack.sees != "labels"
+        ):  # an example that only just works says little about transfer
             self.maker = self.maker or Worker(dataclasses.replace(self.job, stop="strongest"), source.classifier)
             examples = self.maker.process(batch).adversarial
         attacked = result.correct & result.has(Status.BROKEN, Status.SURVIVED)
@@ -161,7 +173,7 @@ class _Judges:
 
 
 def _score(model: str, attack: str, result: Result, seconds: float) -> Score:
-    attacked = result.correct & result.has(Status.BROKEN, Status.SURVIVED, Status.ERROR)
+    attacked = result.correct & result.has(Status.BROKEN, Status.SURVIVED, *UNJUDGED)
     broken, count = result.correct & result.has(Status.BROKEN), int(attacked.sum())
     distances = result.distance[broken if result.eps else attacked].tolist()
     distance = statistics.median(distances) if distances else math.inf

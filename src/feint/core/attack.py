@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
+from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.result import Stage
 from feint.core.run import Run
@@ -23,10 +24,23 @@ class Attack:
 
     name: ClassVar[str] = "custom"
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
-    needs: ClassVar[Literal["gradients", "scores"]] = "gradients"
+    needs: ClassVar[Access] = "gradients"
     minimises: ClassVar[bool] = False
     """Whether it seeks the smallest perturbation by itself."""
     can_target: ClassVar[bool] = True
+    breadth: ClassVar[int] = 1
+    """How many points per image it shows to the model at once."""
+    adapts: ClassVar[bool] = False
+    """Whether it makes use of more access than it needs."""
+
+    @property
+    def sees(self) -> Access:
+        """The most that it is shown."""
+        return "labels" if self.needs == "labels" and not self.adapts else "gradients"
+
+    def settings(self) -> dict[str, int | float | str]:
+        """All that tells this attack from another of its kind."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def search(self, run: Run) -> None:
         raise NotImplementedError
@@ -56,7 +70,7 @@ class Attack:
             if problem:
                 raise InputError(f"{self.name}: {field.name} must be {problem}, not {value!r}.")
 
-    def require(self, threat: Threat, targeted: bool) -> None:
+    def require(self, threat: Threat, targeted: bool, access: Access) -> None:
         """Refuse a job that this attack is not made for."""
         if threat.norm.name not in self.norms:
             raise InputError(f"{self.name} works in {' and '.join(self.norms)}, not in {threat.norm.name}.")

@@ -18,7 +18,8 @@ CPU_BLOCK_VALUES, GPU_BLOCK_VALUES = 2**22, 2**25
 class Batch:
     """`indices` are places in the data set. Without `labels` the model's own predictions stand in.
 
-    `errors` says, per image, why it is only a placeholder; it is empty for a real image.
+    `errors` says, per image, why it is only a placeholder; it is empty for a real image. `starts`
+    are points that the model should already get wrong, for the attacks that begin from one.
     """
 
     images: Tensor
@@ -26,18 +27,24 @@ class Batch:
     labels: Tensor | None = None
     targets: Tensor | None = None
     errors: list[str] | None = None
+    starts: Tensor | None = None
 
     @classmethod
-    def of(cls, images: Any, labels: Any = None, targets: Any = None, indices: Any = None) -> "Batch":
+    def of(
+        cls, images: Any, labels: Any = None, targets: Any = None, indices: Any = None, starts: Any = None
+    ) -> "Batch":
         pixels = as_pixels(images)
         count = len(pixels)
         if isinstance(targets, int):
             targets = [targets] * count
+        if starts is not None and (starts := as_pixels(starts)).shape != pixels.shape:
+            raise InputError(f"starts must have the shape of images, {tuple(pixels.shape)}, not {tuple(starts.shape)}.")
         return cls(
             pixels,
             torch.arange(count) if indices is None else _whole_numbers(indices, count, "indices"),
             None if labels is None else _whole_numbers(labels, count, "labels"),
             None if targets is None else _whole_numbers(targets, count, "targets"),
+            starts=starts,
         )
 
     def __len__(self) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from feint.core import random
 from feint.core.batch import Batch
+from feint.core.diagnosis import NO_START
 from feint.core.execution.evaluator import Evaluator
 from feint.core.finishing import finish_on_grid, tighten
 from feint.core.job import Job
@@ -19,6 +20,7 @@ from feint.core.threat import Threat
 from feint.errors import InputError
 
 NOT_A_NUMBER = "the model returned NaN or infinity"
+NO_ANSWER = "the model raised an exception or gave no valid answer"
 UNMOVED = "the model's scores do not change with the image"
 NO_GRADIENT = "the gradient is zero or missing, so use the audit or an attack that needs only scores"
 
@@ -28,35 +30,46 @@ class Block:
 
     def __init__(self, job: Job, evaluator: Evaluator, batch: Batch, images: Tensor) -> None:
         self.job, self.evaluator, self.images = job, evaluator, images
-        for name, classes in (("label", batch.labels), ("target", batch.targets)):
-            if classes is not None and (highest := int(classes.max())) >= evaluator.classes:
+        self.starts = images[:0] if batch.starts is None else batch.starts.to(images)
+        named = {"label": batch.labels, "target": batch.targets}
+        highest = {name: int(classes.max()) for name, classes in named.items() if classes is not None}
+        for name, number in highest.items():
+            if number >= evaluator.classes and not evaluator.open_ended:
                 known = f"the model has only the classes 0 to {evaluator.classes - 1}"
-                raise InputError(f"There is a {name} {highest}, but {known}; classes are counted from 0.")
+                raise InputError(f"There is a {name} {number}, but {known}; classes are counted from 0.")
         self.keys = random.image_keys(job.seed, batch.indices.to(images.device))
-        self.logits = evaluator.exact(images)
+        self.checks = torch.full_like(self.keys, evaluator.verdict_draws)
+        self.logits = evaluator.clean(images, max(highest.values(), default=0), self._check_again)
         self.errors = list(batch.errors or [""] * len(images))
         self.failed = torch.tensor(list(map(bool, self.errors)), device=images.device)
         valid = is_valid(self.logits) & ~self.failed
-        self.clean_prediction = torch.where(valid, self.logits.argmax(1), -1)
+        self.clean_prediction = torch.where(valid, evaluator.prediction(self.logits), -1)
         self.labels = self.clean_prediction.clamp_min(0) if batch.labels is None else batch.labels.to(images.device)
         self.goal = Goal.of(
             self.logits, self.labels, None if batch.targets is None else batch.targets.to(images.device)
         )
 
-        self._fail(where_true(~valid & ~self.failed), NOT_A_NUMBER)
+        self._fail(where_true(~valid & ~self.failed), self._silence)
         self._fail(where_true(valid & evaluator.survey.constant), UNMOVED)
         self.skipped = (self.goal.classes == self.labels) & self.goal.targeted
         self.at_goal = self.goal.reached(self.logits) & ~self.skipped & ~self.failed
         self.open = ~(self.at_goal | self.skipped | self.failed)
-        self.broken, self.blind = torch.zeros_like(valid), torch.zeros_like(valid)
+        self.broken, self.blind, self.startless = (torch.zeros_like(valid) for _ in range(3))
 
         self.adversarial, self.prediction = images.clone(), self.clean_prediction.clone()
         self.distance = torch.where(self.at_goal, 0, torch.inf).to(images.dtype)
         self.queries, self.gradients = torch.zeros_like(self.labels), torch.zeros_like(self.labels)
-        self.checks = torch.full_like(self.labels, evaluator.verdict_draws)
         self.found_by = [""] * len(images)
         self.pixels = (images * 255).round().byte() if job.grid else images.new_empty(len(images), 0)
         self.grid_distance = torch.full_like(self.distance, torch.inf)
+
+    @property
+    def _silence(self) -> str:
+        return NO_ANSWER if self.evaluator.patience.failures else NOT_A_NUMBER
+
+    def _check_again(self, rows: Tensor) -> Tensor:
+        self.checks[rows] += 1
+        return torch.ones_like(rows, dtype=torch.bool)
 
     def _fail(self, rows: Tensor, cause: str) -> None:
         self.failed[rows] = True
@@ -68,7 +81,9 @@ class Block:
         if self.evaluator.survey.noisy:  # progress is measured in logits, and the clean pass gave votes
             logits = self.evaluator.scores(images, precise=True)
             self.checks[rows] += self.evaluator.search_draws
-        return Ledger(self.evaluator, images, logits, self.goal[rows], threat, stop)
+        ledger = Ledger(self.evaluator, images, logits, self.goal[rows], threat, stop)
+        ledger.aids, ledger.starts = self.job.aids, self.starts[rows] if len(self.starts) else self.starts
+        return ledger
 
     def search(self, threat: Threat) -> list[Stage]:
         """Attack the images that are still standing."""
@@ -100,9 +115,11 @@ class Block:
             blind = (ledger.backward > 0) & ~ledger.sighted
             self.blind[rows] = blind & (attack.needs != "gradients")
             blind &= attack.needs == "gradients"
-            unmoved = (ledger.highest_margin == ledger.lowest_margin) & (ledger.forward > 1)
-            for mask, cause in ((unmoved, UNMOVED), (blind, NO_GRADIENT), (ledger.faulty, NOT_A_NUMBER)):
+            unmoved = (ledger.highest_margin == ledger.lowest_margin) & (ledger.forward > 1) & ~ledger.labels_moved
+            causes = (unmoved, UNMOVED), (ledger.startless, NO_START), (blind, NO_GRADIENT)
+            for mask, cause in (*causes, (ledger.faulty, self._silence)):
                 self._fail(rows[mask & ~found], cause)
+            self.startless[rows] = ledger.startless & ~found & ~ledger.faulty
         if self.job.grid and found.any():
             self._round(rows[found], threat, ledger.forward[found])
         counts = Counter(finders)
@@ -120,8 +137,9 @@ class Block:
         self.checks[rows] += ledger.forward - spent + ledger.checks
 
     def result(self, device: torch.device) -> Result:
-        order = (Status.ERROR, Status.SKIPPED, Status.MISCLASSIFIED, Status.BROKEN, Status.SURVIVED)
-        flags = torch.stack([self.failed, self.skipped, self.at_goal, self.broken, torch.ones_like(self.broken)])
+        order = (Status.NO_START, Status.ERROR, Status.SKIPPED, Status.MISCLASSIFIED, Status.BROKEN, Status.SURVIVED)
+        masks = self.startless, self.failed, self.skipped, self.at_goal, self.broken
+        flags = torch.stack([*masks, torch.ones_like(self.broken)])
         tensors = (
             "adversarial distance labels clean_prediction prediction queries gradients checks pixels grid_distance"
         )

@@ -2,16 +2,18 @@
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
+from feint.core.access import Access, ArrayModel, checked_access, least
 from feint.errors import InputError, first_line
 
 Precision = Literal["auto", "full"]
+Model = nn.Module | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Classifier(nn.Module):
     """A network with its normalisation inside, and what is known about its inputs and classes.
 
     `precision="full"` keeps the search in the model's own number format. `batch_size` fixes how many
-    images go through the model at once; by default that is measured.
+    images go through the model at once; by default that is measured. `access` holds attacks to the
+    model's scores or labels. A plain function is called with NumPy arrays, and has no gradients.
     """
 
     mean: Tensor | None
@@ -47,7 +50,7 @@ class Classifier(nn.Module):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         *,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
@@ -55,10 +58,13 @@ class Classifier(nn.Module):
         geometry: Geometry | None = None,
         precision: Precision = "auto",
         batch_size: int | None = None,
+        access: Access = "gradients",
     ) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        if not callable(model) or isinstance(model, type):
+            raise InputError(f"The model must be a torch.nn.Module or a function, not {type(model).__name__}.")
+        if not isinstance(model, nn.Module) or isinstance(model, ArrayModel):
+            model = ArrayModel(model.function if isinstance(model, ArrayModel) else model, class_names)
         if (mean is None) != (std is None):
             raise InputError("Give both mean and std, or neither.")
         if std is not None and not all(value > 0 for value in std):
@@ -71,6 +77,9 @@ class Classifier(nn.Module):
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
         self.model = model
         self.training = model.training
+        self.opaque: bool = isinstance(model, ArrayModel) or (isinstance(model, Classifier) and model.opaque)
+        inner = model.access if isinstance(model, Classifier) else "scores" if self.opaque else "gradients"
+        self.access: Access = least(checked_access(access), inner)
         self.class_names = None if class_names is None else list(class_names)
         self.geometry, self.precision, self.batch_size = geometry, precision, batch_size
         for name, values in (("mean", mean), ("std", std)):
@@ -113,10 +122,13 @@ class Classifier(nn.Module):
         return scores_in(self.model(x if weight is None else x.to(weight.device, weight.dtype)))
 
 
-def as_classifier(model: nn.Module, device: str | torch.device | None = None) -> Classifier:
-    """The model where it is or, if that is not `device`, a copy there."""
+def as_classifier(model: Model, device: str | torch.device | None = None, access: Access = "gradients") -> Classifier:
+    """The model where it is or, if that is not `device`, a copy there; with no more than `access`."""
     classifier = model if isinstance(model, Classifier) else Classifier(model)
-    if device is None or choose_device(device) == classifier.device:
+    if least(checked_access(access), classifier.access) != classifier.access:
+        classifier = copy.copy(classifier)
+        classifier.access = access
+    if device is None or choose_device(device) == classifier.device or classifier.opaque:
         return classifier
     return copy.deepcopy(classifier).to(choose_device(device))
 

@@ -19,17 +19,20 @@ def tighten(run: Run, x: Tensor, tolerance: float = 2e-3) -> None:
     state = run.state(delta=x - run.images, aim=2 * run.slack, scale=torch.ones_like(clean))
     state.low, state.high = torch.zeros_like(clean), torch.full_like(clean, torch.inf)
     state.last, state.last_margin = state.low, clean
-    for _ in run.steps(14):
+    for step in run.steps(14):
         point = (run.images + per_row(state.scale.to(x.dtype), x) * state.delta).clamp(0, 1)
         margins = run.exact_margin(point)
         firm = margins > state.aim / 2
         state.low, state.high = torch.where(firm, state.low, state.scale), torch.where(firm, state.scale, state.high)
         slope = (margins - state.last_margin) / (state.scale - state.last)
         root = state.scale + (state.aim - margins) / slope
-        is_close = ((slope > 0) & (state.scale - root < tolerance * state.scale)) | (run.norm is L0)
+        is_close = (slope > 0) & (state.scale - root < tolerance * state.scale) & (run.access != "labels")
+        is_close |= run.norm is L0
         run.retire((firm & is_close) | (state.high - state.low < tolerance * state.low))
         state.last, state.last_margin = state.scale, margins
         guess = root * (1 + tolerance / 3)
+        if run.access == "labels":  # there is no slope to follow, and x is close to the boundary already
+            guess = (state.low == 0) * state.scale * (1 - 0.015 * 2**step)
         halfway = torch.where(state.high.isinf(), 2 * state.scale - 0.98, (state.low + state.high) / 2)
         state.scale = torch.where((guess > state.low) & (guess < state.high.clamp(max=2 * state.scale)), guess, halfway)
 

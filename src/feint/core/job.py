@@ -1,12 +1,14 @@
 """What is to be done: an attack, its threats and its stop rule."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 import torch
 
+from feint.core.access import Access, least
+from feint.core.aids import Aids
 from feint.core.attack import Attack
 from feint.core.ledger import Stop
 from feint.core.norms import Norm, get_norm
@@ -16,13 +18,18 @@ from feint.errors import InputError
 
 @dataclass(frozen=True)
 class Job:
-    """An attack under one threat, or under several of growing eps. Each attacks the survivors of the last."""
+    """An attack under one threat, or under several of growing eps. Each attacks the survivors of the last.
+
+    `others` are the attacks to suggest when this one needs more access than there is.
+    """
 
     attack: Attack
     threats: tuple[Threat, ...]
     stop: Stop
     seed: int = 0
     grid: bool = False
+    others: tuple[type[Attack], ...] = ()
+    aids: Aids = dataclasses.field(default_factory=Aids)
 
     @classmethod
     def of(
@@ -35,6 +42,7 @@ class Job:
         stop: Stop | None = None,
         seed: int = 0,
         grid: bool = False,
+        others: Iterable[type[Attack]] = (),
     ) -> "Job":
         try:
             bounds = (
@@ -49,7 +57,26 @@ class Job:
             raise InputError(f"stop must be one of {', '.join(get_args(Stop))}, not {stop!r}.")
         if eps is None and stop == "strongest":
             raise InputError("The strongest example needs a bound: give eps.")
-        return cls(attack, tuple(Threat(get_norm(norm), bound, queries) for bound in bounds), stop, seed, grid)
+        threats = tuple(Threat(get_norm(norm), bound, queries) for bound in bounds)
+        return cls(attack, threats, stop, seed, grid, tuple(others))
+
+    def aided(self, aids: Aids) -> "Job":
+        return dataclasses.replace(self, aids=aids)
+
+    def require(self, targeted: bool, access: Access = "gradients") -> None:
+        """Refuse what the attack cannot do."""
+        attack, norm = self.attack, self.threats[0].norm.name
+        if least(attack.needs, access) != attack.needs and self.eps != (0,):
+            fitting = [other for other in self.others if least(other.needs, access) == other.needs]
+            names = [
+                other.name if norm in other.norms else f"{other.name} ({', '.join(other.norms)})"
+                for other in sorted(fitting, key=lambda other: norm not in other.norms)
+            ]
+            raise InputError(
+                f"{attack.name} needs {attack.needs}, but this model gives only {access}. "
+                f"Use the audit, or one of these: {', '.join(names)}."
+            )
+        attack.require(self.threats[0], targeted, access)
 
     def clean(self) -> "Job":
         """The same job at eps 0: the clean pass and nothing else."""

@@ -5,14 +5,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from feint.core.aids import Aids
 from feint.core.batch import ROUNDING
 from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.patience import Again
 from feint.core.losses import Goal, is_valid, margin
 from feint.core.norms import L0
 from feint.core.rows import choose, occurrence, per_row, top_of_group, where_true
 from feint.core.threat import Threat
 
 Stop = Literal["first", "smallest", "strongest"]
+UNLIMITED = 2**60
 
 
 class Best:
@@ -54,9 +57,10 @@ class Ledger:
         self.slack = evaluator.slack(clean_logits)
         self.checked, self.likely, self.doubtful = (Best(images, self.slack) for _ in range(3))
         self.forward, self.backward, self.checks = (torch.zeros_like(goal.classes) for _ in range(3))
-        self.prediction = clean_logits.argmax(1)
-        self.done, self.firm, self.faulty, self.sighted = (
-            torch.zeros_like(self.slack, dtype=torch.bool) for _ in range(4)
+        self.aids, self.starts = Aids(), images[:0]
+        self.prediction = evaluator.prediction(clean_logits)
+        self.done, self.firm, self.faulty, self.sighted, self.startless, self.labels_moved = (
+            torch.zeros_like(self.slack, dtype=torch.bool) for _ in range(6)
         )
         self.highest_margin = torch.full_like(self.slack, -torch.inf)
         self.lowest_margin = torch.full_like(self.slack, torch.inf)
@@ -69,17 +73,31 @@ class Ledger:
         """Under `smallest`: the size of the least perturbation that surely succeeds; inf if there is none."""
         return -torch.maximum(self.checked.merit, self.likely.merit)
 
-    def finished(self, owners: Tensor) -> Tensor:
-        if self.threat.queries is None:
-            return self.done[owners]
-        return (self.done | (self.forward + self.evaluator.search_draws > self.threat.queries))[owners]
+    def finished(self, owners: Tensor, limit: Tensor | None) -> Tensor:
+        """`limit` is, per row, the most queries that its image may have made in all."""
+        done = self.done[owners] | self.evaluator.patience.down
+        return done if limit is None else done | (self.forward[owners] > limit - self.evaluator.search_draws)
 
-    def admit(self, owners: Tensor, draws: int) -> Tensor:
+    def admit(self, owners: Tensor, draws: int, limit: Tensor | None) -> Tensor:
         """The rows that may go through the model: their image is not done and can pay for them."""
-        live = ~self.done[owners]
-        if self.threat.queries is None:
+        live = ~self.done[owners] & (not self.evaluator.patience.down)
+        if limit is None:
             return live
-        return live & (self.forward[owners] + (occurrence(owners) + 1) * draws <= self.threat.queries)
+        spent = self.forward.index_add(0, owners, torch.ones_like(owners), alpha=draws)[owners]
+        if (spent <= limit).all():
+            return live
+        return live & (self.forward[owners] + (occurrence(owners) + 1) * draws <= limit)
+
+    def repeats(self, owners: Tensor, counter: Tensor) -> Again:
+        """The model has seen the images of a call that raised, so each repeat is charged too."""
+
+        def again(rows: Tensor) -> Tensor:
+            budget = self.threat.queries if counter is self.forward else None
+            paying = self.admit(owners[rows], 1, torch.full_like(rows, budget)) if budget else rows >= 0
+            self.charge(counter, owners[rows[paying]], 1)
+            return paying
+
+        return again
 
     def charge(self, counter: Tensor, owners: Tensor, passes: int) -> None:
         counter.index_add_(0, owners, torch.ones_like(owners), alpha=passes)
@@ -92,12 +110,32 @@ class Ledger:
         if not self.sighted[owners].all():
             self.sighted[owners[gradients.flatten(1).any(1)]] = True
 
+    def validate(self, owners: Tensor, logits: Tensor) -> Tensor | None:
+        """The rows that got an answer, or None if all did."""
+        if (valid := is_valid(logits)).all():
+            return None
+        faulty = owners[~valid]
+        if self.evaluator.patience.failures and self.threat.queries:  # there was no query left for a repeat
+            faulty = faulty[self.forward[faulty] < self.threat.queries]
+        self.faulty[faulty] = True
+        return valid
+
+    def propose(self, owners: Tensor, x: Tensor, exact: bool) -> None:
+        """Take note of points whose label was as wanted in a search pass."""
+        allowed, size = self._allowed(owners, x)
+        self.labels_moved[owners] = True
+        if self.stop == "smallest":
+            self.doubtful.offer(owners, x, -size, allowed, self.stage)
+            if exact:
+                self.likely.offer(owners, x, -size, allowed, self.stage)
+        elif len(rows := where_true(allowed & ~self.done[owners] & ~self.checked.held[owners])) > 0:
+            self._check_in_passing(owners[rows], x[rows])
+
     def record(self, owners: Tensor, x: Tensor, logits: Tensor, error: float) -> None:
         """Take note of a search pass, whose margins may be off by `error`."""
         goal = self.goal[owners]
         margins = margin(logits, goal)
-        if not (valid := is_valid(logits)).all():
-            self.faulty[owners[~valid]] = True
+        if (valid := self.validate(owners, logits)) is not None:
             owners, x, logits, margins, goal = owners[valid], x[valid], logits[valid], margins[valid], goal[valid]
         record_high = margins > self.highest_margin[owners]
         self.highest_margin.scatter_reduce_(0, owners, margins, "amax")
@@ -127,13 +165,14 @@ class Ledger:
         self.check(owners, x, self.stage)
         # A check that does not end the search has told the attacker something, so it is a query.
         draws = self.evaluator.verdict_draws
-        queries = ~self.done[owners] & (self.forward[owners] + draws <= (self.threat.queries or 2**62))
+        queries = ~self.done[owners] & (self.forward[owners] + draws <= (self.threat.queries or UNLIMITED))
         self.charge(self.forward, owners[queries], draws)
         self.charge(self.checks, owners[~queries], draws)
 
     def check(self, owners: Tensor, x: Tensor, stage: Tensor | int) -> Tensor:
         """Put x to the user's own model and keep the successes. The caller charges for it."""
-        logits, goal = self.evaluator.exact(x), self.goal[owners]
+        logits, goal = self.evaluator.exact(x, self.repeats(owners, self.checks)), self.goal[owners]
+        self.faulty[owners[~is_valid(logits)]] = True
         margins = margin(logits, goal)
         allowed, size = self._allowed(owners, x)
         success = goal.reached(logits) & allowed
@@ -141,14 +180,16 @@ class Ledger:
         # A success by less than the slack counts, but gives way to a firm one that is a little larger.
         merit = -size * torch.where(firm, 1, 1.25) if self.stop == "smallest" else margins
         rows = self.checked.offer(owners, x, merit, success, stage)
-        self.prediction[owners[rows]], self.firm[owners[rows]] = logits[rows].argmax(1), firm[rows]
+        self.prediction[owners[rows]], self.firm[owners[rows]] = self.evaluator.prediction(logits[rows]), firm[rows]
         if self.stop == "first":
             self.done[owners[firm]] = True
         return logits
 
     def close(self) -> None:
         """Check the points that are still waiting."""
-        if self.stop == "smallest":
+        if self.evaluator.patience.down:
+            self.faulty |= ~self.done
+        elif self.stop == "smallest":
             for waiting in (self.doubtful, self.likely):
                 self._check_last(waiting, waiting.merit > self.checked.merit)
         elif self.stop == "strongest":

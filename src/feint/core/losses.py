@@ -25,6 +25,12 @@ class Goal:
         temperature = torch.where((spread > HUGE_SPREAD) | (spread < TINY_SPREAD), spread / 10, 1)
         return cls(labels if targets is None else targets, targets is not None, temperature)
 
+    @classmethod
+    def plain(cls, labels: Tensor, target: int | None = None) -> "Goal":
+        """At a temperature of 1, with one target for all."""
+        classes = labels if target is None else torch.full_like(labels, target)
+        return cls(classes, target is not None, torch.ones_like(labels))
+
     def __getitem__(self, rows: Tensor | slice) -> "Goal":
         return Goal(self.classes[rows], self.targeted, self.temperature[rows])
 

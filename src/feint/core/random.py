@@ -6,9 +6,12 @@ entry, so one set of tensor operations serves every image. Integer overflow wrap
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+POOL = 2**18
 
 
 def _signed(value: int, bits: int) -> int:
@@ -33,13 +36,33 @@ def image_keys(seed: int, indices: Tensor) -> Tensor:
     return derive(derive(torch.full_like(indices, _signed(seed, 64)), 0), indices)
 
 
+@lru_cache(maxsize=16)
+def _positions(count: int, device: torch.device) -> Tensor:
+    return (derive(torch.arange(count, device=device), 0) >> 32).int()
+
+
 def uniform(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Values in the open interval (0, 1), of shape (len(keys), *shape)."""
-    positions = derive(torch.arange(math.prod(shape), device=keys.device), 0) >> 32
-    mixed = positions.int() ^ (keys >> 32).int()[:, None]
+    mixed = _positions(math.prod(shape), keys.device) ^ (keys >> 32).int()[:, None]
     mixed = _mix(mixed.mul_(0x2C1B3C6D), ((16, 0x7FEB352D), (15, 0x846CA68B)), 32)
     return (mixed >> 9).to(dtype).add_(2**22 + 0.5).mul_(2**-23).view(len(keys), *shape)
 
 
 def to_normal(uniforms: Tensor) -> Tensor:
     return (2 * uniforms - 1).erfinv_().mul_(math.sqrt(2))
+
+
+@lru_cache(maxsize=4)
+def _pool(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    values = to_normal(uniform(torch.zeros(1, dtype=torch.long, device=device), (POOL + length,), dtype))
+    return values[0].unfold(0, length, 1)
+
+
+def noise(uniforms: Tensor, shape: Sequence[int]) -> Tensor:
+    """Normal values of `shape` for each uniform draw, which places a window on one fixed sequence.
+
+    That costs a copy, where fresh values would cost a tenth of a small model's pass. Two windows
+    that differ at all are as nearly orthogonal as independent draws.
+    """
+    windows = _pool(math.prod(shape), uniforms.dtype, uniforms.device)
+    return windows.index_select(0, (uniforms.flatten() * POOL).long()).view(*uniforms.shape, *shape)

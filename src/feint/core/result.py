@@ -10,6 +10,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.ledger import within
 
@@ -20,6 +21,10 @@ class Status(StrEnum):
     SURVIVED = "survived"
     ERROR = "error"  # could not be judged; never counted as robust
     SKIPPED = "skipped"  # its target is its own label
+    NO_START = "no-start"  # a label-only search found nowhere to begin; never counted as robust
+
+
+UNJUDGED = Status.ERROR, Status.NO_START
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,12 @@ class Result:
     gradients: Tensor  # backward passes of the search
     checks: Tensor  # the clean and the final passes on the user's own model
     found_by: list[str]
-    errors: list[str]  # why an image has the status `error`
+    errors: list[str]  # why an image has the status `error` or `no-start`
     pixels: Tensor  # with grid=True: the examples as uint8
     grid_distance: Tensor  # the size of their perturbations; inf where no 8-bit example was found
 
     eps: tuple[float, ...] = ()
+    access: Access = "gradients"  # the most that the attack could see
     stages: list[Stage] = dataclasses.field(default_factory=list)
     warnings: list[Finding] = dataclasses.field(default_factory=list)
     forward_passes: int = 0  # in all, with the few that size up the model
@@ -77,7 +83,7 @@ class Result:
     @property
     def success_rate(self) -> float:
         """The share broken, among the images that were not at the goal already."""
-        attacked = int(self.has(Status.BROKEN, Status.SURVIVED, Status.ERROR).sum())
+        attacked = int(self.has(Status.BROKEN, Status.SURVIVED, *UNJUDGED).sum())
         return int(self.has(Status.BROKEN).sum()) / attacked if attacked else math.nan
 
     @property
@@ -91,7 +97,7 @@ class Result:
     def standing(self, eps: float = math.inf) -> Tensor:
         """The images that are classified correctly and have no known example within eps."""
         fallen = self.has(Status.BROKEN) & within(self.distance, eps) & (eps > 0)
-        return self.correct & ~fallen & ~(self.has(Status.ERROR) & (eps > 0))
+        return self.correct & ~fallen & ~(self.has(*UNJUDGED) & (eps > 0))
 
     def accuracy_at(self, eps: float) -> float:
         return int(self.standing(eps).sum()) / len(self)

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from feint.core import random
-from feint.core.ledger import Ledger, within
+from feint.core.access import Access
+from feint.core.aids import Aids
+from feint.core.execution.evaluator import Evaluator
+from feint.core.ledger import UNLIMITED, Ledger, within
 from feint.core.losses import LOSSES, Goal, Loss, LossName, margin
 from feint.core.rows import occurrence, per_row, spread_over, where_true
 
@@ -54,7 +57,10 @@ class Run:
         images, owners = ledger.images, torch.arange(len(keys), device=keys.device)
         eps = images.new_full((len(keys), 1, 1, 1), torch.inf if ledger.threat.eps is None else ledger.threat.eps)
         retired = torch.zeros_like(ledger.done)
-        return cls(ledger, State(owners=owners, origin=owners, images=images, eps=eps, keys=keys, retired=retired))
+        rows = State(owners=owners, origin=owners, images=images, eps=eps, keys=keys, retired=retired)
+        if ledger.threat.queries is not None:
+            rows.limit = torch.full_like(owners, ledger.threat.queries)
+        return cls(ledger, rows)
 
     def __len__(self) -> int:
         return len(self._rows.owners)
@@ -92,6 +98,37 @@ class Run:
         """When minimising: the size of each image's least sure success so far, or inf."""
         return self._ledger.distance[self._rows.owners].to(self.images.dtype)
 
+    @property
+    def access(self) -> Access:
+        return self._ledger.evaluator.access
+
+    @property
+    def aids(self) -> Aids:
+        return self._ledger.aids
+
+    @property
+    def starts(self) -> Tensor | None:
+        """The starting points that the user gave."""
+        return self._ledger.starts[self._rows.owners] if len(self._ledger.starts) else None
+
+    @property
+    def remaining(self) -> Tensor:
+        """How many more points each row's image may show to the model in this run."""
+        ledger, limit = self._ledger, self._limit
+        spare = (UNLIMITED if limit is None else limit) - ledger.forward[self._rows.owners]
+        return spare // ledger.evaluator.search_draws
+
+    def allowance(self, usual: int) -> int:
+        """The queries that a search should plan for: the budget or, in a bisection of eps, a part of it."""
+        budget = self._ledger.threat.queries
+        if budget is None:
+            return usual
+        return max(1, budget // self._ledger.evaluator.search_draws // (8 if self._trial else 1))
+
+    @property
+    def _limit(self) -> Tensor | None:
+        return vars(self._rows).get("limit")
+
     # Rows
 
     def state(self, **tensors: Tensor) -> State:
@@ -110,7 +147,7 @@ class Run:
     def prune(self) -> bool:
         """Drop the finished rows from every state. Returns whether any are left."""
         rows = self._rows
-        gone = rows.retired | self._ledger.finished(rows.owners)
+        gone = rows.retired | self._ledger.finished(rows.owners, self._limit)
         if self._trial:
             gone |= within(self.distance, rows.eps.flatten())
         if gone.any():
@@ -124,11 +161,23 @@ class Run:
         """These rows have nothing more to try in this run."""
         self._rows.retired = self._rows.retired | mask
 
-    def branch(self, rows: Tensor | None = None, *, eps: Tensor | None = None, precise: bool | None = None) -> "Run":
+    def lack_start(self, mask: Tensor) -> None:
+        """These rows found no point to start from."""
+        self._ledger.startless[self._rows.owners] = mask
+        self.retire(mask)
+
+    def branch(
+        self,
+        rows: Tensor | None = None,
+        *,
+        eps: Tensor | None = None,
+        precise: bool | None = None,
+        queries: Tensor | int | None = None,
+    ) -> "Run":
         """A run on some rows (a mask, or indices that may repeat), with random streams of its own.
 
         With `eps`, one bound per row of the branch, a row ends once its image has a success that
-        small. `precise` keeps its passes in the model's own number format.
+        small. `precise` keeps its passes in the model's own number format. `queries` limits them.
         """
         parent = self._rows
         if rows is None:
@@ -140,6 +189,9 @@ class Run:
         parent.keys = parent.keys.index_put((rows,), random.derive(parent.keys[rows], 1))
         if eps is not None:
             child.eps = per_row(eps, child.images).to(child.images.dtype)
+        if queries is not None:
+            limit = self._ledger.forward[child.owners] + queries * self._ledger.evaluator.search_draws
+            child.limit = limit if self._limit is None else torch.minimum(limit, child.limit)
         precise = self.precise if precise is None else precise
         return Run(self._ledger, child, precise=precise, trial=self._trial or eps is not None)
 
@@ -166,6 +218,10 @@ class Run:
         self._rows.keys = random.derive(self._rows.keys, 0)
         return random.uniform(self._rows.keys, shape, self.images.dtype)
 
+    def noise(self, members: int, shape: Sequence[int]) -> Tensor:
+        """Normal draws, of shape (N, members, *shape)."""
+        return random.noise(self.uniform(members), shape)
+
     def random_point(self) -> Tensor:
         return self.project(self.images + self.norm.sample(self.uniform(*self.images.shape[1:]), self.eps))
 
@@ -180,19 +236,52 @@ class Run:
 
     # The model
 
-    def scores(self, x: Tensor) -> Tensor:
-        """Logits at x. A row that is finished or out of budget gets its clean logits."""
-        ledger, evaluator = self._ledger, self._ledger.evaluator
-        live, owners, points = self._admit(x, evaluator.search_draws)
-        if len(owners) == 0:
-            return self.clean_logits
-        logits = evaluator.scores(points, self.precise)
-        ledger.record(owners, points, logits, evaluator.error(self.precise))
-        return logits if live is None else spread_over(live, logits, self.clean_logits)
+    def scores(self, x: Tensor, *, precise: Tensor | None = None) -> Tensor:
+        """Logits at x, which is like `images` or has a population per row: (N, P, C, H, W).
 
-    def margin(self, x: Tensor) -> Tensor:
+        A row that is finished or out of budget gets its clean logits. The rows where `precise` holds
+        are kept in the model's own number format.
+        """
+        return self._ask(x, None, precise, remember=True)
+
+    def margin(self, x: Tensor, *, precise: Tensor | None = None) -> Tensor:
         """Positive where x is a success."""
-        return margin(self.scores(x), self.goal).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        logits = self.scores(x, precise=precise)
+        margins = margin(logits.flatten(0, -2), self._goals(x)).view(logits.shape[:-1])
+        return margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+    def fools(self, x: Tensor, where: Tensor | None = None) -> Tensor:
+        """Whether the label at x is surely as wanted; False outside `where`. Only `propose` keeps such a point."""
+        logits = self._ask(x, where, None, remember=False)
+        return (margin(logits.flatten(0, -2), self._goals(x)) > self.error / 2).view(logits.shape[:-1])
+
+    def propose(self, x: Tensor, where: Tensor | None = None) -> None:
+        """Hand in points that `fools` has passed."""
+        if len(rows := where_true(self._wanted(where))) > 0:
+            self._ledger.propose(self._rows.owners[rows], x[rows], not self.error)
+
+    def _wanted(self, where: Tensor | None) -> Tensor:
+        return ~self._rows.retired if where is None else where & ~self._rows.retired
+
+    def _ask(self, x: Tensor, where: Tensor | None, precise: Tensor | None, remember: bool) -> Tensor:
+        ledger, evaluator = self._ledger, self._ledger.evaluator
+        live, owners, points = self._admit(x, evaluator.search_draws, where)
+        if len(owners) == 0:
+            logits = ledger.clean_logits[:0]
+        elif precise is None or not self.error:
+            logits = evaluator.scores(points, self.precise, ledger.repeats(owners, ledger.forward))
+        else:
+            logits = _by_precision(evaluator, points, _per_point(precise, x)[... if live is None else live])
+        if remember:
+            ledger.record(owners, points, logits, self.error)
+        else:
+            ledger.validate(owners, logits)
+        if live is not None:
+            logits = spread_over(live, logits, _per_point(self.clean_logits, x))
+        return logits.view(*x.shape[:-3], logits.shape[1])
+
+    def _goals(self, x: Tensor) -> Goal:
+        return self.goal if x.dim() == 4 else self.goal[_per_point(torch.arange(len(x), device=x.device), x)]
 
     def exact_margin(self, x: Tensor) -> Tensor:
         """The margin on the user's own model, which settles a point without a later check."""
@@ -242,12 +331,28 @@ class Run:
         blank = Probe(self.clean_logits, values, x.new_zeros(*values.shape, *x.shape[1:]))
         return blank if live is None or len(owners) == 0 else Probe(*map(spread_over, [live] * 3, probe, blank))
 
-    def _admit(self, x: Tensor, draws: int) -> tuple[Tensor | None, Tensor, Tensor]:
-        """Charge for the rows that may be evaluated: their mask (None for all), owners and points."""
-        if x.shape != self.images.shape:
+    def _admit(self, x: Tensor, draws: int, where: Tensor | None = None) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Charge for the points that may be evaluated: their mask (None for all), owners and pixels."""
+        if x.shape[:1] + x.shape[-3:] != self.images.shape:
             raise ValueError(f"x has the shape {tuple(x.shape)}, not {tuple(self.images.shape)}: keep it in `state`")
-        ledger, owners = self._ledger, self._rows.owners
-        live = ledger.admit(owners, draws) & ~self._rows.retired
+        ledger, owners, limit = self._ledger, _per_point(self._rows.owners, x), self._limit
+        wanted = self._wanted(where)
+        live = ledger.admit(owners, draws, None if limit is None else _per_point(limit, x)) & _per_point(wanted, x)
+        x = x.flatten(0, -4)
         mask, owners, x = (None, owners, x) if live.all() else (live, owners[live], x[live])
         ledger.charge(ledger.forward, owners, draws)
         return mask, owners, x
+
+
+def _per_point(values: Tensor, x: Tensor) -> Tensor:
+    return values if x.dim() == 4 else values.repeat_interleave(x.shape[1], 0)
+
+
+def _by_precision(evaluator: Evaluator, points: Tensor, precise: Tensor) -> Tensor:
+    count = int(precise.sum())
+    if count in (0, len(points)):
+        return evaluator.scores(points, count > 0)
+    fine, coarse = evaluator.scores(points[precise], True), evaluator.scores(points[~precise], False)
+    logits = fine.new_empty(len(points), fine.shape[1])
+    logits[precise], logits[~precise] = fine, coarse
+    return logits

@@ -9,7 +9,7 @@ import torch
 from feint.core.batch import Batch, block_size
 from feint.core.block import Block
 from feint.core.classifier import Classifier
-from feint.core.diagnosis import UNLABELLED, model_findings
+from feint.core.diagnosis import UNLABELLED, limited_access, model_findings
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.core.job import Job
@@ -30,18 +30,21 @@ class Worker:
 
     def results(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Result]]:
         for batch in batches:
-            for block in batch.blocks(block_size(batch.images[0].numel(), self.classifier.device)):
+            values = batch.images[0].numel() * self.job.attack.breadth
+            for block in batch.blocks(block_size(values, self.classifier.device)):
                 yield block, self.process(block)
 
     def process(self, batch: Batch) -> Result:
-        self.job.attack.require(self.job.threats[0], batch.targets is not None)
+        self.job.require(batch.targets is not None, self.classifier.access)
         with borrowed(self.classifier, self.job.seed * 1_000_003 + int(batch.indices[0])):
             images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
             if self.evaluator is None:
                 real = [row for row, error in enumerate(batch.errors or ["", ""][: len(batch)]) if not error]
                 two_levels = self.job.threats[0].norm.size(torch.full_like(images[:1], 1.99 / 255)).item()
                 fine = min(filter(None, self.job.eps), default=0) < two_levels and self.job.threats[0].norm is not L0
-                self.evaluator = Evaluator(self.classifier, images[real[:2] or [0]], fine=fine)
+                sample, access = images[real[:2] or [0]], self.job.attack.sees
+                self.evaluator = Evaluator(self.classifier, sample, fine=fine, access=access)
+                self.job.require(batch.targets is not None, self.evaluator.access)
             evaluator = self.evaluator
             block = Block(self.job, evaluator, batch, images)
             for threat in self.job.threats:
@@ -54,10 +57,13 @@ class Worker:
         self._errors.update(error.split(" (")[0] for error in result.errors if error)
         self._blind += int(block.blind.sum())
         stages = list(self._stages.values())
-        findings = model_findings(evaluator, self._spread / max(1, self._judged), self._blind, self._errors)
+        findings = list(model_findings(evaluator, self._spread / max(1, self._judged), self._blind, self._errors))
+        if evaluator.access != "gradients" and self.job.attack.adapts:
+            findings.insert(0, limited_access(evaluator.access))
         return dataclasses.replace(
             result,
             eps=self.job.eps,
+            access=evaluator.access,
             stages=stages,
             warnings=[*findings, *self.job.attack.findings(stages), *([UNLABELLED] if batch.labels is None else [])],
             forward_passes=evaluator.forward_passes,

@@ -23,6 +23,9 @@ def _key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
+UNKNOWN = 100_000  # stands for the number of classes of a model that gives only labels
+
+
 class ClassMap:
     """`count` is called only if the number of the model's classes matters and it has no `names`."""
 
@@ -72,8 +75,9 @@ class ClassMap:
     def _by_order(self, labels: list[str]) -> dict[str, int]:
         """A model without names is taken to be trained on these classes, sorted as torchvision's ImageFolder does."""
         if len(labels) != self.count or len(set(map(_key, labels))) != len(labels):
+            has = "gives only class numbers" if self.count == UNKNOWN else f"has {self.count} and no names for them"
             raise InputError(
-                f"The data names {len(labels)} classes, but the model has {self.count} and no names for them; "
+                f"The data names {len(labels)} classes, but the model {has}; "
                 "give --classes FILE with one name per line, or label the images by number."
             )
         self.names = sorted(labels)

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from feint import demo
+from feint.core.aids import Donors
 from feint.core.batch import Batch, block_size
 from feint.core.classifier import Classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.errors import InputError
 from feint.io import arrays, folders, tables
-from feint.io.classes import ClassMap
+from feint.io.classes import UNKNOWN, ClassMap
 from feint.io.images import UnreadableImage, is_image
 from feint.io.models import input_channels
 from feint.io.sources import Loader, Source
@@ -81,6 +82,11 @@ class DataSet:
         else:
             self.targets = self._numbers(self.source.targets)
 
+    def one_target(self) -> int | None:
+        if self.targets is not None and len(self.targets.unique()) > 1:
+            raise InputError("--target must be one class for all the images here.")
+        return None if self.targets is None else int(self.targets[0])
+
     def fingerprint(self) -> str:
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, self.source.files))]
         columns = [None if values is None else values.tolist() for values in (self.labels, self.targets)]
@@ -98,6 +104,15 @@ class DataSet:
                 yield self._batch(indices[start : start + size], loaded)
         finally:
             pool.shutdown(cancel_futures=True)
+
+    @property
+    def donors(self) -> Donors:
+        """All of the source, also outside the sample."""
+
+        def load(indices: Tensor) -> Tensor:
+            return torch.cat([batch.images for batch in self.batches(indices.tolist())])
+
+        return Donors.of(len(self.source.names), self.labels, load)
 
     def spread(self) -> Iterator[Batch]:
         return self.batches(self.indices[:: max(1, len(self) // 128)])
@@ -142,7 +157,8 @@ class DataSet:
 
     def _count_classes(self) -> int:
         with borrowed(self.classifier, 0):
-            return Evaluator(self.classifier, self._first_image[None]).classes
+            evaluator = Evaluator(self.classifier, self._first_image[None])
+        return UNKNOWN if evaluator.open_ended else evaluator.classes
 
     def _numbers(self, texts: Sequence[str]) -> Tensor:
         place = self.source.place or (lambda index: f"Image {index}")

@@ -1,21 +1,24 @@
 """Every MODEL that the command line takes."""
 
 import importlib.util
+import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from feint import demo
+from feint.core.access import Access, checked_access, least
 from feint.core.classifier import Classifier, Geometry, Precision, as_classifier, choose_device
 from feint.errors import InputError, first_line
 from feint.io import hubs
 from feint.io.checkpoints import put_weights, read_weights, tensors_only
+from feint.io.onnx import OnnxFunction
 
 HUBS = {"timm": hubs.from_timm, "torchvision": hubs.from_torchvision, "hf": hubs.from_hugging_face}
-FORMS = "timm:NAME, torchvision:NAME, hf:REPO, file.py:factory, file.pt2 or demo:standard"
+FORMS = "timm:NAME, torchvision:NAME, hf:REPO, file.py:factory, file.pt2, file.onnx or demo:standard"
 
 
 def load_model(
@@ -29,6 +32,7 @@ def load_model(
     device: str | torch.device = "auto",
     precision: Precision = "auto",
     batch_size: int | None = None,
+    access: Access = "gradients",
 ) -> Classifier:
     """A classifier in eval mode. `mean`, `std`, `size` and `class_names` override what came with the weights."""
     spec, device = str(spec), choose_device(device)
@@ -53,7 +57,8 @@ def load_model(
         class_names=found.class_names if class_names is None else class_names,
         geometry=geometry,
         precision=precision,
-        batch_size=batch_size,
+        batch_size=batch_size or found.batch_size,
+        access=least(checked_access(access), found.access),
     )
     for module in classifier.modules():
         module.training = False
@@ -77,11 +82,14 @@ def _load(spec: str, weights: Path | None, device: torch.device) -> Classifier:
         model, weights = demo.network(), weights or demo.MODELS[name]
         put_weights(model, read_weights(weights), weights)
         return Classifier(model, class_names=demo.CLASSES, geometry=Geometry(1, (28, 28), (28, 28)))
+    if spec.lower().endswith((".pt2", ".onnx")) and weights is not None:
+        raise InputError(f"A {Path(spec).suffix} file carries its own weights; leave out --weights.")
+    if spec.lower().endswith(".onnx"):
+        function = OnnxFunction(_existing(spec), device)
+        return Classifier(function, geometry=function.geometry)
     if spec.lower().endswith(".pt2"):
         from feint.io.exported import load_exported  # torch.export takes a second to import
 
-        if weights is not None:
-            raise InputError("A .pt2 file carries its own weights; leave out --weights.")
         graph, geometry = load_exported(_existing(spec), device)
         return Classifier(graph, geometry=geometry)
     file, _, factory = spec.rpartition(":")
@@ -112,6 +120,15 @@ def _from_factory(file: Path, factory: str) -> Classifier:
         if not hasattr(module, factory):
             raise InputError(f"{file} defines no {factory!r}.")
         made = getattr(module, factory)
-        return as_classifier(made if isinstance(made, nn.Module) else made())
+        return as_classifier(made if isinstance(made, nn.Module) or _takes_images(made) else made())
     finally:
         sys.path.remove(folder)
+
+
+def _takes_images(function: Callable[..., object]) -> bool:
+    """A factory needs no arguments."""
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return not isinstance(function, type)
+    return False

@@ -10,14 +10,9 @@ import torch
 from pydantic import ValidationError
 
 from feint.core.classifier import Classifier
+from feint.core.files import write_whole
 from feint.errors import InputError
 from feint.io.stored import Claim, Recipe
-
-
-def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    draft.replace(path)
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
@@ -32,10 +27,10 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
 
 
 def model_fingerprint(classifier: Classifier, spec: str) -> str:
-    """Covers the weights, the preprocessing and, for file.py:factory, that file's text."""
+    """Covers the weights, the preprocessing and, for file.py:factory and .onnx, the file itself."""
     digest = hashlib.sha256(repr((classifier.geometry, classifier.class_names)).encode())
-    source = Path(spec.rpartition(":")[0])
-    if source.suffix == ".py":
+    source = Path(spec if spec.lower().endswith(".onnx") else spec.rpartition(":")[0])
+    if source.suffix.lower() in (".py", ".onnx"):
         digest.update(source.read_bytes())
     for tensor in (classifier.mean, classifier.std, *classifier.state_dict().values()):
         if isinstance(tensor, torch.Tensor) and not tensor.is_quantized:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from feint.core.batch import Batch
+from feint.core.files import write_whole
 from feint.core.result import Result, Status
 from feint.core.rows import where_true
 from feint.errors import InputError
 from feint.io import summary
 from feint.io.datasets import DataSet
 from feint.io.images import read_image, to_image
-from feint.io.output import claim, csv_text, write_whole
+from feint.io.output import claim, csv_text
 from feint.io.stored import Environment, Exhibit, Recipe, StoredResult
 
 EXHIBITS, EXHIBIT_SIDE = 12, 320

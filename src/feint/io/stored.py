@@ -7,6 +7,8 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from feint.comparing.tables import Score, Transfer
+from feint.core.access import Access
+from feint.core.result import UNJUDGED
 from feint.errors import InputError, first_line
 
 FORMAT_VERSION = 1
@@ -31,6 +33,9 @@ class Recipe(BaseModel):
     precision: str
     save_images: bool
     feint_version: str
+    access: Access = "gradients"  # as the model was given
+    surrogates: list[str] = []
+    surrogates_sha256: str = ""
 
 
 class Claim(BaseModel):
@@ -116,6 +121,12 @@ class StoredResult(Claim):
     backward_passes: int
     seconds: float
     environment: Environment
+    access: Access = "gradients"  # as the attack had it
+    mean_queries: float | None = None  # over the broken images
+
+    @property
+    def not_judged(self) -> int:
+        return sum(self.statuses.get(status, 0) for status in UNJUDGED)
 
 
 class StoredComparison(Claim):

@@ -30,6 +30,8 @@ def figures(result: Result, names: Sequence[str], class_name: Callable[[int], st
         "stages": [StageCost(**dataclasses.asdict(stage)) for stage in result.stages if stage.passes],
         "warnings": [StoredFinding(**dataclasses.asdict(finding)) for finding in result.warnings],
         "unjudged": unjudged[:100],
+        "access": result.access,
+        "mean_queries": _finite(float(result.queries[result.has(Status.BROKEN)].double().mean())),
         "forward_passes": result.forward_passes,
         "backward_passes": result.backward_passes,
     }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from feint.io.output import write_whole
+from feint.core.files import write_whole
 from feint.io.stored import Claim
 from feint.report import wording
 

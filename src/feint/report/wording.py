@@ -55,11 +55,15 @@ def facts(result: StoredResult) -> list[tuple[str, str]]:
         rows.append((f"Median {threat(result.recipe)} distance", f"{result.median_distance:.4g}"))
     if result.rho_adv is not None:
         rows.append(("rho_adv", f"{result.rho_adv:.3g}"))
-    attacked = sum(result.statuses[status] for status in ("broken", "survived", "error"))
+    attacked = result.statuses["broken"] + result.statuses["survived"] + result.not_judged
     name = "Broken" if result.recipe.target is None else "Sent to the target"
     rows.append((name, f"{result.statuses['broken']:,} of {attacked:,}"))
-    if result.statuses["error"]:
-        rows.append(("Not judged", f"{result.statuses['error']:,}"))
+    if result.not_judged:
+        rows.append(("Not judged", f"{result.not_judged:,}"))
+    if result.access != "gradients":
+        rows.append(("Access", f"{result.access} only"))
+        if result.mean_queries is not None:
+            rows.append(("Queries per example", f"{result.mean_queries:,.0f}"))
     if result.saved_images is not None:
         rows.append(("Saved as 8-bit PNG", f"{result.saved_images:,} of {result.statuses['broken']:,}"))
     rows.append(("Passes", f"{result.forward_passes + result.backward_passes:,} in {result.seconds:.1f} s"))

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from feint.attacks.budget import query_steps
+from feint.attacks.score.incumbent import Incumbent
 from feint.core.attack import Attack, setting
 from feint.core.norms import LINF
-from feint.core.rows import choose, per_row, where_true
+from feint.core.rows import choose, per_row
 from feint.core.run import Run, State
 
 # The paper halves the window's area at these shares of the budget.
@@ -22,28 +24,28 @@ class Square(Attack):
     name = "square"
     needs = "scores"
 
-    steps: int = setting(5000, "queries per image", least=1)
+    steps: int = query_steps(5000)
     area: float = setting(0.8, "the first window, as a share of the image")
     side: int = setting(50, "the first window's side at most, in pixels", least=1)
 
     def search(self, run: Run) -> None:
-        # A query gains less than bfloat16's noise, and one lucky score would block all that follow.
-        self.explore(run.branch(precise=True))
+        self.explore(run.branch())
 
-    def explore(self, run: Run) -> State:
-        """The state holds each remaining row's best `x` and its `margin`."""
-        start = _stripes(run) if run.norm is LINF else _tiles(run)
-        state = run.state(x=start, margin=run.margin(start))
-        height, width = start.shape[2:]
+    def explore(self, run: Run, start: Tensor | None = None, patience: int = 0) -> State:
+        """The state holds each remaining row's `best` point and its `margin`."""
+        steps = self.steps or run.allowance(5000)
+        if start is None:
+            start = _stripes(run) if run.norm is LINF else _tiles(run)
+        incumbent = Incumbent(run, start, start, patience)
+        channels, height, width = start.shape[1:]
         propose = _redraw if run.norm is LINF else _move_mass
-        for step in run.steps(self.steps - 1):
-            halvings = sum(step > share * max(self.steps, 1000) for share in HALVINGS)
+        for step, draws in incumbent.steps(steps - 1, 5 + channels):
+            halvings = sum(step > share * max(steps, 1000) for share in HALVINGS)
             side = round(math.sqrt(min(self.area * height * width, self.side**2) / 2**halvings))
-            x = propose(run, state.x, min(max(1 if run.norm is LINF else 3, side), height, width))
-            margins = run.margin(x)
-            better = where_true(margins > state.margin)
-            state.x[better], state.margin[better] = x[better], margins[better]
-        return state
+            side = min(max(1 if run.norm is LINF else 3, side), height, width)
+            x = propose(run, incumbent.state.best, side, draws)
+            incumbent.challenge(x, x)
+        return incumbent.state
 
 
 def _signs(draws: Tensor) -> Tensor:
@@ -54,9 +56,13 @@ def _window(shape: torch.Size, side: int, draws: Tensor) -> Tensor:
     """Flat indices (N, C, side * side) of one window per image, placed by two uniform draws."""
     _, channels, height, width = shape
     top, left = (draws[:, 0] * (height - side + 1)).long(), (draws[:, 1] * (width - side + 1)).long()
-    span = torch.arange(side, device=draws.device)
-    offsets = (span[:, None] * width + span).flatten()
-    return ((top * width + left)[:, None, None] + offsets).expand(-1, channels, -1)
+    return ((top * width + left)[:, None, None] + _offsets(side, width, draws.device)).expand(-1, channels, -1)
+
+
+@lru_cache(maxsize=64)
+def _offsets(side: int, width: int, device: torch.device) -> Tensor:
+    span = torch.arange(side, device=device)
+    return (span[:, None] * width + span).flatten()
 
 
 def _stripes(run: Run) -> Tensor:
@@ -64,9 +70,8 @@ def _stripes(run: Run) -> Tensor:
     return run.project(run.images + run.eps * _signs(run.uniform(channels, 1, width)))
 
 
-def _redraw(run: Run, x: Tensor, side: int) -> Tensor:
-    draws = run.uniform(2 + x.shape[1])
-    window, change = _window(x.shape, side, draws), run.eps.flatten(2) * _signs(draws[:, 2:, None])
+def _redraw(run: Run, x: Tensor, side: int, draws: Tensor) -> Tensor:
+    window, change = _window(x.shape, side, draws), run.eps.flatten(2) * _signs(draws[:, 5:, None])
     pixels = run.images.flatten(2).gather(2, window)
     new = (pixels + change).clamp_(0, 1)
     # A draw that repeats the window would waste the query; its opposite cannot.
@@ -103,10 +108,9 @@ def _tiles(run: Run) -> Tensor:
     return run.project(run.images + run.eps * run.norm.ascent(delta))
 
 
-def _move_mass(run: Run, x: Tensor, side: int) -> Tensor:
+def _move_mass(run: Run, x: Tensor, side: int, draws: Tensor) -> Tensor:
     """Empty one window, and put its length and any unused budget into a new pattern in another."""
     channels = x.shape[1]
-    draws = run.uniform(5 + channels)
     receiver, donor = _window(x.shape, side, draws), _window(x.shape, side, draws[:, 2:])
     delta = (x - run.images).flatten(2)
     old, energy = delta.gather(2, receiver), delta.square().sum(2, keepdim=True)

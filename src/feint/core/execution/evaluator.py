@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from feint.core.access import Access, least
 from feint.core.classifier import Classifier
 from feint.core.execution.calls import CallError
 from feint.core.execution.chunks import Chunker, is_out_of_memory
 from feint.core.execution.detours import Bridge
-from feint.core.execution.outputs import as_table
+from feint.core.execution.outputs import LabelReading, as_table, top_only
+from feint.core.execution.patience import Again, Patience
 from feint.core.execution.rewrite import Path, run_on_path
 from feint.core.execution.survey import survey
 from feint.core.execution.weights import FastWeights, reduction_pays
 from feint.core.losses import Goal, is_valid, logit_range, margin
+from feint.errors import InputError
 
 Objective = Callable[[Tensor, slice], Tensor]
 """From the logits of a slice of the rows to one value or R values per row, each of which gets a gradient."""
@@ -32,10 +35,13 @@ SEARCH_DRAWS, VERDICT_DRAWS = 4, 32
 class Evaluator:
     """Lives for one job, inside `borrowed`, so that its stand-in weights cannot go stale.
 
-    `fine` says that the search changes pixels by less than bfloat16 can tell apart.
+    `fine` says that the search changes pixels by less than bfloat16 can tell apart. `access` may hide
+    more than the model does.
     """
 
-    def __init__(self, classifier: Classifier, sample: Tensor, *, fine: bool = False) -> None:
+    def __init__(
+        self, classifier: Classifier, sample: Tensor, *, fine: bool = False, access: Access = "gradients"
+    ) -> None:
         if any(tensor.is_inference() for tensor in itertools.chain(classifier.parameters(), classifier.buffers())):
             classifier = copy.deepcopy(classifier)  # autograd cannot use weights made under inference_mode
         self.classifier, self.device = classifier, classifier.device
@@ -43,7 +49,10 @@ class Evaluator:
         self.forward_passes, self.backward_passes = self.survey.passes, 0
         self.search_draws, self.verdict_draws = (SEARCH_DRAWS, VERDICT_DRAWS) if self.survey.noisy else (1, 1)
         self.detour: Path | None = None  # how gradients get to the image; chosen when the first is needed
-        self._plain = Path(unsquash=self.survey.squash is not None)
+        self._labels = self.survey.reading if isinstance(self.survey.reading, LabelReading) else None
+        self.access = least(access, classifier.access, "labels" if self._labels else "gradients")
+        self._plain = Path(unsquash=self.survey.squash is not None and classifier.access == "gradients")
+        self.patience = Patience(lambda x: self._pass(x, Path()), self.survey.images[:1])
         self._paths: dict[bool, Path] = {}
         self._error, self._fine = 0.0, fine
         self._reference = self.survey.logits
@@ -57,7 +66,13 @@ class Evaluator:
 
     @property
     def classes(self) -> int:
-        return self._reference.shape[1]
+        """For a model that gives only labels and has no class names, as many as have come up."""
+        return self._labels.width - self._labels.open_ended if self._labels else self._reference.shape[1]
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether there may be more than `classes`."""
+        return self._labels is not None and self._labels.open_ended
 
     @property
     def reduced(self) -> bool:
@@ -82,28 +97,58 @@ class Evaluator:
         """How far a margin from `scores` or `gradients` may be from the exact one, beyond the slack."""
         return self._error if self.path(precise).reduced else 0.0
 
-    def exact(self, x: Tensor) -> Tensor:
+    def clean(self, images: Tensor, highest: int, again: Again | None = None) -> Tensor:
+        """`exact`, with a column for each class up to `highest` and for each that is predicted."""
+        if self._labels is None or self.survey.noisy:
+            if self._labels:
+                self._labels.cover(highest)
+            return self.exact(images, again)
+        labels = self._labels.labels(self.exact(images, again))
+        self._labels.cover(max(highest, int(labels.nan_to_num(0).max())))
+        return self._labels.logits(labels)
+
+    def prediction(self, logits: Tensor) -> Tensor:
+        if self._labels is None or self.survey.noisy:
+            return logits.argmax(1)
+        return self._labels.labels(logits).nan_to_num(0).long().squeeze(1)
+
+    def exact(self, x: Tensor, again: Again | None = None) -> Tensor:
         """Logits from the model as the user gave it. For a noisy model, the log of its votes on fresh draws."""
 
         def work(rows: slice) -> Tensor:
             if not self.survey.noisy:
-                return self._pass(x[rows], self._plain)
-            draws = torch.stack([self._pass(x[rows], self._plain) for _ in range(self.verdict_draws)])
-            votes = functional.one_hot(draws.argmax(2), self.classes).sum(0)
+                return self._shown(x, rows, self._plain, again)
+            draws = torch.stack([self._shown(x, rows, self._plain, again) for _ in range(self.verdict_draws)])
+            votes = functional.one_hot(draws.argmax(2), draws.shape[2]).sum(0)
             return (votes + 0.5 + 0.25 * draws.softmax(2).mean(0)).log()  # the last term orders ties
 
         return torch.cat(self._chunkers["exact"].map(work, len(x)))
 
-    def scores(self, x: Tensor, precise: bool) -> Tensor:
+    def scores(self, x: Tensor, precise: bool, again: Again | None = None) -> Tensor:
         def work(rows: slice, path: Path) -> Tensor:
-            return _mean([self._pass(x[rows], path) for _ in range(self.search_draws)])
+            return _mean([self._shown(x, rows, path, again) for _ in range(self.search_draws)])
 
         return _joined(self._map("scores", work, len(x), precise))
+
+    def _shown(self, x: Tensor, rows: slice, path: Path, again: Again | None) -> Tensor:
+        """As much of a pass as the access allows."""
+        if self.classifier.opaque:
+            width = self._labels.width if self._labels else self.classes
+            logits = self._reference.new_full((len(x), width), torch.nan)
+            self.patience.ask(x, torch.arange(rows.start, rows.stop), again, logits)
+            logits = logits[rows]
+        else:
+            logits = self._pass(x[rows], path)
+        if self.access != "labels" or self._labels:
+            return logits
+        return top_only(logits, self._error / 2 if path.reduced else 0)
 
     def gradients(
         self, x: Tensor, objective: Objective, smoothing: Tensor | None, precise: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (N, K), the objective's values, (N,) or (N, R), and for each a gradient (C, H, W)."""
+        if self.access != "gradients":
+            raise InputError(f"The attack asked for a gradient, but has access only to the model's {self.access}.")
         if self.detour is None:
             self.detour = self._choose_detour()
         detour = self.detour
@@ -132,11 +177,11 @@ class Evaluator:
             return self._map(kind, work, count, precise)
 
     def _pass(self, x: Tensor, path: Path, smoothing: Tensor | None = None) -> Tensor:
+        self.forward_passes += len(x)
         if path == Path() and not x.requires_grad:
             scores, unsquashed = self.classifier(x.clone()), False
         else:
             scores, unsquashed = run_on_path(self.classifier, x, path, smoothing)
-        self.forward_passes += len(x)
         return self.survey.reading.logits(as_table(scores, len(x)), unsquashed)
 
     def _differentiate(
@@ -171,7 +216,7 @@ class Evaluator:
 
     def _reduced_path(self) -> Path | None:
         anatomy, count = self.survey.anatomy, len(self.survey.images)
-        if self.classifier.precision == "full" or self.survey.noisy:
+        if self.classifier.precision == "full" or self.survey.noisy or self._labels:
             return None
         if not reduction_pays(anatomy, count, self._chunkers["gradients"].size):
             return None
@@ -185,7 +230,7 @@ class Evaluator:
         return path if error <= 0.03 * float(spread.nan_to_num(0).max()) else None
 
     def _folded_path(self) -> Path:
-        if not self.survey.anatomy.layers or self.survey.noisy:
+        if not self.survey.anatomy.layers or self.survey.noisy or self._labels:
             return self._plain
         path = replace(self._plain, weights=FastWeights(self.survey.anatomy, reduced=False))
         try:

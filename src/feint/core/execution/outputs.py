@@ -10,13 +10,11 @@ from feint.errors import ModelError
 
 
 def as_table(scores: Tensor, count: int) -> Tensor:
-    """The scores as (count, K), in float32 or better."""
+    """The scores, or the labels, as (count, K), in float32 or better."""
     if scores.dim() == 0 or (count == 1 and scores.dim() == 1):  # the model squeezed a batch of one
         scores = scores.reshape(1, -1)
     if len(scores) != count or scores.numel() == 0 or any(length != 1 for length in scores.shape[2:]):
         raise ModelError(f"The model must return one row of scores per image; {count} gave {tuple(scores.shape)}.")
-    if not scores.is_floating_point():
-        raise ModelError(f"The model must return class scores as floats, not {scores.dtype}.")
     return scores.reshape(count, -1).to(torch.promote_types(scores.dtype, torch.float32))
 
 
@@ -49,3 +47,38 @@ class Reading:
             table = torch.cat([1 - table, table], 1) if single else table
             return table.clamp_min(torch.finfo(table.dtype).tiny).log()
         return torch.cat([torch.zeros_like(table), table], 1) if single else table
+
+
+@dataclass
+class LabelReading:
+    """Labels as logits: 1 for the class that was named, and 0 for the others.
+
+    Where the number of classes is unknown, the last column stands for all the classes that no goal
+    mentions, and its value says which of them was named.
+    """
+
+    width: int
+    open_ended: bool
+    probabilities = False
+
+    def cover(self, label: int) -> None:
+        """Give this class a column of its own."""
+        if self.open_ended:
+            self.width = max(self.width, label + 2)
+
+    def logits(self, table: Tensor, unsquashed: bool = False) -> Tensor:
+        labels = table.round().masked_fill(table < 0, torch.nan)
+        columns = labels.nan_to_num(0).clamp(max=self.width - 1)
+        return table.new_zeros(len(table), self.width).scatter_(1, columns.long(), 1 + labels - columns)
+
+    def labels(self, logits: Tensor) -> Tensor:
+        """The inverse of `logits`."""
+        values, columns = logits.max(1, keepdim=True)
+        return columns + values - 1
+
+
+def top_only(logits: Tensor, doubt: float) -> Tensor:
+    """All that a label says about these logits. Classes within `doubt` of the top tie with it."""
+    values, columns = logits.max(1, keepdim=True)
+    shown = (logits > values - doubt).to(logits.dtype) if doubt else torch.zeros_like(logits)
+    return shown.scatter_(1, columns, values * 0 + 1)

@@ -8,7 +8,8 @@ from torch import Tensor
 from feint.core.classifier import Classifier
 from feint.core.execution.anatomy import Anatomy
 from feint.core.execution.calls import CallError
-from feint.core.execution.outputs import Reading, as_table
+from feint.core.execution.outputs import LabelReading, Reading, as_table
+from feint.core.execution.patience import insist
 from feint.errors import InputError, ModelError, first_line
 
 
@@ -16,7 +17,7 @@ from feint.errors import InputError, ModelError, first_line
 class Survey:
     images: Tensor
     anatomy: Anatomy
-    reading: Reading
+    reading: Reading | LabelReading
     logits: Tensor
     squash: str | None
     connected: bool  # autograd links the scores to the image
@@ -26,13 +27,17 @@ class Survey:
 
 
 def survey(classifier: Classifier, images: Tensor) -> Survey:
-    passes = 0
+    passes, whole = 0, False
+
+    def once(x: Tensor) -> Tensor:
+        nonlocal passes, whole
+        passes += len(x)
+        scores = classifier(x.clone())
+        whole = not scores.is_floating_point()
+        return as_table(scores, len(x))
 
     def table(x: Tensor) -> Tensor:
-        nonlocal passes
-        scores = classifier(x.clone())
-        passes += len(x)
-        return as_table(scores, len(x))
+        return insist(lambda: once(x)) if classifier.opaque else once(x)
 
     generator_state = torch.get_rng_state()
     try:
@@ -44,8 +49,11 @@ def survey(classifier: Classifier, images: Tensor) -> Survey:
         raise ModelError(f"The model fails on images of {shape} (C x H x W): {first_line(error)}.") from error
     draws_numbers = not torch.equal(generator_state, torch.get_rng_state())
 
-    anatomy, scores, connected = _watch(classifier, images)
-    passes += len(images)
+    if classifier.opaque:
+        anatomy, scores, connected = Anatomy(classifier, len(images)), table(images), False
+    else:
+        anatomy, scores, connected = _watch(classifier, images)
+        passes += len(images)
     watched = as_table(scores, len(images))
     # Kernels may differ when gradients are on, so only plain repeats can prove noise.
     repeats = 8 if draws_numbers else int(not _same(first, watched))
@@ -59,6 +67,13 @@ def survey(classifier: Classifier, images: Tensor) -> Survey:
             else None
         )
     anatomy.squash = None
+
+    counts_classes = classifier.access == "labels" or bool((first > 1).any())
+    if first.shape[1] == 1 and (whole or (classifier.opaque and counts_classes and (first == first.round()).all())):
+        names = classifier.class_names
+        labels = LabelReading(len(names) if names else 3, not names)
+        labels.cover(int(first.nan_to_num(0).max()))
+        return Survey(images, anatomy, labels, labels.logits(first), None, False, noisy, False, passes)
 
     noise = torch.rand(4, *images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images)
     reading = Reading.of(first, squash, lambda: table(1e4 * torch.cat([noise - 0.5, 0.5 - noise])))

@@ -1,0 +1,1 @@
+"""Attacks that evolve a population of sparse changes."""

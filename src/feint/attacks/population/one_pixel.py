@@ -1,0 +1,44 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.attacks.budget import query_steps
+from feint.attacks.pixels import most_pixels, paint
+from feint.attacks.population.evolution import BREADTH, evolve, keep_the_fitter, members
+from feint.core.attack import Attack, setting
+from feint.core.run import Run, State
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnePixel(Attack):
+    """One-pixel attack: differential evolution of eps pixels' places and colours (Su et al., 2019).
+
+    Fitness is the margin, and the first colours are the corners of the colour cube.
+    """
+
+    name = "one-pixel"
+    norms = ("l0",)
+    needs = "scores"
+    breadth = BREADTH
+
+    steps: int = query_steps(2000)
+    population: int = setting(40, "members; the paper has 400", least=4)
+    weight: float = setting(0.5, "the share of two members' difference that is added to a third")
+
+    def search(self, run: Run) -> None:
+        run = run.branch(queries=(steps := self.steps or run.allowance(2000)))
+        genes = run.uniform(most_pixels(run, run.eps), self.population, 2 + run.images.shape[1]).transpose(1, 2)
+        genes[..., 2:].round_()
+        evolve(run, self, genes, lambda some: run.margin(paint(run.images, some, run.eps)), steps // self.population)
+
+    def propose(self, run: Run, state: State, generation: int, generations: int) -> Tensor:
+        # Three distinct members: a random one, and two at distinct distances from it round the ring.
+        size, draws = self.population, run.uniform(3, self.population)
+        base, first, second = (draws * draws.new_tensor([size, size - 1, size - 2])[:, None]).long().unbind(1)
+        second = second + (second >= first)
+        a, b, c = (members(state.genes, index % size) for index in (base, base + 1 + first, base + 1 + second))
+        return torch.add(a, b - c, alpha=self.weight)
+
+    def select(self, state: State, trials: Tensor, fitness: Tensor) -> None:
+        keep_the_fitter(state, trials, fitness)

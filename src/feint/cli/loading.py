@@ -1,0 +1,92 @@
+"""From a request to its models, data, recipe and folder."""
+
+import shlex
+from pathlib import Path
+
+import torch
+
+import feint
+from feint.cli import options
+from feint.cli.request import Request
+from feint.core.classifier import Classifier
+from feint.io import output
+from feint.io.datasets import DataSet, open_source
+from feint.io.models import load_model
+from feint.io.stored import Recipe
+from feint.io.tables import read_text
+
+
+def classifier(request: Request, model: str) -> Classifier:
+    names = (
+        None if request.classes is None else [line.strip() for line in read_text(request.classes).strip().split("\n")]
+    )
+    return load_model(
+        model,
+        weights=request.weights,
+        mean=options.numbers(request.mean, "--mean"),
+        std=options.numbers(request.std, "--std"),
+        size=options.height_and_width(request.size),
+        class_names=names,
+        device=request.device,
+        precision=request.precision,
+        batch_size=request.batch_size,
+        access=request.access,
+    )
+
+
+def other_models(request: Request, models: list[str] | None) -> dict[str, Classifier]:
+    """Models that come as they are: the options that describe MODEL do not apply to them."""
+    return {model: load_model(model, device=request.device, precision=request.precision) for model in models or ()}
+
+
+def data_sets(request: Request, models: list[str]) -> dict[str, DataSet]:
+    """The data as each model reads it."""
+    source = open_source(request.data, request.root)
+    found = {model: DataSet(source, classifier(request, model), request.limit, request.seed) for model in models}
+    if request.target is not None:
+        for data in found.values():
+            data.aim(request.target)
+    return found
+
+
+def recipe(
+    request: Request,
+    sets: dict[str, DataSet],
+    *,
+    norm: str,
+    eps: tuple[float, ...],
+    attack: str,
+    settings: dict,
+    others: dict[str, Classifier] | None = None,
+) -> Recipe:
+    as_given = ("command", "model", "data", "target", "queries", "limit", "seed", "precision", "save_images", "access")
+    return Recipe(
+        **{name: getattr(request, name) for name in as_given},
+        model_sha256=_fingerprints({model: data.classifier for model, data in sets.items()}),
+        data_sha256=next(iter(sets.values())).fingerprint(),
+        norm=norm,
+        eps=list(eps),
+        attack=attack,
+        settings=settings,
+        feint_version=feint.__version__,
+        surrogates=list(others or ()),
+        surrogates_sha256=_fingerprints(others or {}),
+    )
+
+
+def _fingerprints(models: dict[str, Classifier]) -> str:
+    return " ".join(output.model_fingerprint(model, spec) for spec, model in models.items())
+
+
+def free_folder(request: Request, recipe: Recipe) -> Path:
+    folder = request.out or output.default_folder(recipe)
+    output.check_free(folder, recipe)
+    return folder
+
+
+def command_line(request: Request) -> str:
+    return shlex.join(["feint", *request.arguments])
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

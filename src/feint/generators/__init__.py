@@ -1,0 +1,1 @@
+"""Networks that make perturbations, the loop that fits them, and their files."""

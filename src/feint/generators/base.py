@@ -1,0 +1,82 @@
+"""What every generator is, and its file."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from feint.core.files import write_whole
+from feint.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a generator or a perturbation was fitted for. `shape` is (C, H, W)."""
+
+    method: str
+    shape: tuple[int, int, int]
+    norm: str
+    eps: float
+    target: int | None = None
+
+
+def write_tensors(path: str | Path, kind: str, purpose: Purpose, tensors: dict[str, Tensor]) -> None:
+    notes = {"format_version": str(FORMAT_VERSION), "kind": kind, "purpose": json.dumps(dataclasses.asdict(purpose))}
+    write_whole(Path(path), save({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, notes))
+
+
+def read_tensors(path: str | Path) -> tuple[str, Purpose, dict[str, Tensor]]:
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            notes, names = file.metadata() or {}, file.keys()
+            kind, version = notes["kind"], notes["format_version"]
+            if version != str(FORMAT_VERSION):
+                raise InputError(f"{path} has format version {version}; this feint reads up to {FORMAT_VERSION}.")
+            fields = json.loads(notes["purpose"])
+            purpose = Purpose(**fields | {"shape": tuple(fields["shape"])})
+            return kind, purpose, {name: file.get_tensor(name) for name in names}
+    except InputError:
+        raise
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a generator or perturbation from feint: {first_line(error)}.") from error
+
+
+def activated(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Module:
+    # Group norm, unlike batch norm, treats an image the same whatever else is in its batch.
+    return nn.Sequential(layer, nn.GroupNorm(1, layer.out_channels), nn.ReLU(inplace=True))
+
+
+class Generator(nn.Module):
+    """Its layers follow from its `purpose`, so a file holds only that and the weights."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, purpose: Purpose) -> None:
+        super().__init__()
+        self.purpose = purpose
+
+    def save(self, path: str | Path) -> None:
+        write_tensors(path, self.kind, self.purpose, self.state_dict())
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        kind, purpose, weights = read_tensors(path)
+        if kind != cls.kind:
+            raise InputError(f"{path} is of the kind {kind!r}, where {cls.kind!r} is needed.")
+        with torch.device("meta"):  # a file cannot claim more memory than its own size
+            generator = cls(purpose)
+        try:
+            generator.load_state_dict(weights, assign=True)
+        except RuntimeError as error:
+            raise InputError(f"{path} is damaged: its weights do not fit a {kind}.") from error
+        return generator.eval()
