@@ -15,7 +15,7 @@ test: .venv/.dev
 
 # The tools that benchmarks/ compares with. torchattacks and adv-lib pin old versions of what they need.
 peers: .venv/.runtime
-	$(BIN)/pip install --quiet pyautoattack foolbox
+	$(BIN)/pip install --quiet pyautoattack foolbox quantus adversarial-robustness-toolbox
 	$(BIN)/pip install --quiet --no-deps torchattacks adv-lib
 
 $(BIN)/pip:

@@ -63,6 +63,7 @@ def cifar() -> None:
         ("Foolbox HopSkipJump", hopskipjump, "l2", None, 30, ["hopskipjump", "cgba"]),
         ("torchattacks OnePixel", one_pixel, "l0", 1, 30, ["one-pixel", "sparse-rs"]),
         ("pyautoattack Square", partial(square, "Linf", 8 / 255), "linf", 8 / 255, 200, ["square"]),
+        ("pyautoattack Square", partial(square, "Linf", 8 / 255), "linf", 8 / 255, 1000, ["square"]),
         ("pyautoattack Square", partial(square, "L2", 1.0), "l2", 1.0, 200, ["square", "ppba"]),
     ]
     row("Attack", "Threat", "Broken", "Median l2", "Queries", "ms per query", "Faster by", "Overhead", header=True)

@@ -65,7 +65,7 @@ class Materials:
 
     def correct(self, name: str, count: int, start: int = 0) -> tuple[nn.Module, Tensor, Tensor]:
         """The first `count` images that the model gets right."""
-        model, x, y = self.problem(name, 2 * count + 8, start)
+        model, x, y = self.problem(name, 2 * count + 20, start)
         with torch.no_grad():
             rows = (torch.cat([model(part) for part in x.split(16)]).argmax(1) == y).nonzero()[:count, 0]
         return model, x[rows], y[rows]

@@ -21,7 +21,16 @@ EVERY |= {"audit without eps": Audit(effort="quick"), "fgsm without eps": ATTACK
 CASES = [(name, norm) for name, attack in EVERY.items() for norm in attack.norms]
 EPS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1}
 # How far above the optimum an attack may need to go. Random search is slow to use the last of its budget.
-EXCESS = {"square": 2.0, "sigma-zero": 1.5, "sparse-rs": 2.5, "one-pixel": 2.0, "ppba": 1.5, "tremba": 4.0}
+EXCESS = {
+    "square": 2.0,
+    "sigma-zero": 1.5,
+    "sparse-rs": 2.5,
+    "gradcam": 9.0,
+    "dga": 5.0,
+    "one-pixel": 2.0,
+    "ppba": 1.5,
+    "tremba": 4.0,
+}
 EXCESS |= {"boundary": 1.5, "hopskipjump": 1.3, "cgba": 1.2, "rays": 1.5}
 
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from feint.attacks.api import attack
     from feint.auditing.audit import audit
     from feint.comparing.compare import compare
+    from feint.comparing.leak import leak
     from feint.core.attack import Attack, setting
     from feint.core.classifier import Classifier, Geometry
     from feint.core.findings import Finding
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from feint.core.run import Run
     from feint.core.threat import Threat
     from feint.errors import InputError
+    from feint.explaining.lens import explain
+    from feint.explaining.scoring import score_explanations
     from feint.generators.transferable import train_generator
     from feint.io.models import load_model
 
@@ -36,7 +39,10 @@ __all__ = [
     "attacks",
     "audit",
     "compare",
+    "explain",
+    "leak",
     "load_model",
+    "score_explanations",
     "setting",
     "train_generator",
 ]
@@ -55,6 +61,9 @@ _HOMES = {
     "core.threat": ["Threat"],
     "errors": ["InputError"],
     "generators.transferable": ["train_generator"],
+    "comparing.leak": ["leak"],
+    "explaining.lens": ["explain"],
+    "explaining.scoring": ["score_explanations"],
     "io.models": ["load_model"],
 }
 

@@ -9,6 +9,7 @@ from feint.attacks.gradient.ada_fgsm import AdaFGSM
 from feint.attacks.gradient.apgd import APGD
 from feint.attacks.gradient.bim import BIM
 from feint.attacks.gradient.fgsm import FGSM
+from feint.attacks.gradient.gradcam import GradCAM
 from feint.attacks.gradient.mi_fgsm import MIFGSM
 from feint.attacks.gradient.pgd import PGD
 from feint.attacks.minimal.carlini_wagner import CarliniWagner
@@ -18,6 +19,7 @@ from feint.attacks.minimal.jsma import JSMA
 from feint.attacks.minimal.lbfgs import LBFGS
 from feint.attacks.minimal.sigma_zero import SigmaZero
 from feint.attacks.minimal.superdeepfool import SuperDeepFool
+from feint.attacks.population.dga import DGA
 from feint.attacks.population.one_pixel import OnePixel
 from feint.attacks.score.ppba import PPBA
 from feint.attacks.score.sparse_rs import SparseRS
@@ -29,6 +31,7 @@ __all__ = [
     "ATTACKS",
     "BIM",
     "CGBA",
+    "DGA",
     "FGSM",
     "FMN",
     "JSMA",
@@ -41,6 +44,7 @@ __all__ = [
     "Boundary",
     "CarliniWagner",
     "DeepFool",
+    "GradCAM",
     "HopSkipJump",
     "OnePixel",
     "RayS",

@@ -12,6 +12,7 @@ from feint.attacks.gradient.ada_fgsm import AdaFGSM
 from feint.attacks.gradient.apgd import APGD
 from feint.attacks.gradient.bim import BIM
 from feint.attacks.gradient.fgsm import FGSM
+from feint.attacks.gradient.gradcam import GradCAM
 from feint.attacks.gradient.mi_fgsm import MIFGSM
 from feint.attacks.gradient.pgd import PGD
 from feint.attacks.minimal.carlini_wagner import CarliniWagner
@@ -21,6 +22,7 @@ from feint.attacks.minimal.jsma import JSMA
 from feint.attacks.minimal.lbfgs import LBFGS
 from feint.attacks.minimal.sigma_zero import SigmaZero
 from feint.attacks.minimal.superdeepfool import SuperDeepFool
+from feint.attacks.population.dga import DGA
 from feint.attacks.population.one_pixel import OnePixel
 from feint.attacks.score.ppba import PPBA
 from feint.attacks.score.sparse_rs import SparseRS
@@ -29,9 +31,9 @@ from feint.attacks.score.tremba import TREMBA
 from feint.core.attack import Attack
 from feint.errors import InputError
 
-_WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM
+_WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM, GradCAM
 _MINIMISING = DeepFool, SuperDeepFool, LBFGS, CarliniWagner, FMN, SigmaZero, JSMA
-_FROM_SCORES = Square, SparseRS, OnePixel, PPBA, TREMBA
+_FROM_SCORES = Square, SparseRS, OnePixel, PPBA, TREMBA, DGA
 _FROM_LABELS = Boundary, HopSkipJump, CGBA, RayS
 ATTACKS: dict[str, type[Attack]] = {
     attack.name: attack for attack in (*_WITHIN_A_BOUND, *_MINIMISING, *_FROM_SCORES, *_FROM_LABELS)

@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -84,9 +85,7 @@ def free_folder(request: Request, recipe: Recipe) -> Path:
     return folder
 
 
-def command_line(request: Request) -> str:
-    return shlex.join(["feint", *request.arguments])
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+def origin(request: Request, model: Classifier) -> dict[str, Any]:
+    """The stored fields that say how and where a result was made."""
+    device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type
+    return {"command_line": shlex.join(["feint", *request.arguments]), "device": device}

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import feint
-from feint.cli import attack, audit, compare, demo, generator, listing, report
+from feint.cli import attack, audit, compare, demo, explain, generator, listing, report
 from feint.errors import InputError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("demo")(demo.command)
 app.command("audit")(audit.command)
 app.command("attack", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(attack.command)
 app.command("compare")(compare.command)
+app.command("explain")(explain.command)
 app.command("generator")(generator.command)
 app.command("report")(report.command)
 app.command("list")(listing.command)

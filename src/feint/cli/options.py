@@ -74,6 +74,10 @@ def number(text: str, option: str) -> float:
     return values[0]
 
 
+def words(text: str) -> list[str]:
+    return [word.strip().lower() for word in text.split(",")]
+
+
 def share(text: str | None, option: str) -> float | None:
     if text is None:
         return None

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 import typer
@@ -22,10 +23,8 @@ from feint.core.worker import Worker
 from feint.errors import InputError
 from feint.io import output
 from feint.io.recorder import Recorder
-from feint.io.stored import Environment, StoredComparison, StoredFinding
-from feint.report.comparison import print_comparison
+from feint.io.stored import Environment, StoredComparison, StoredFinding, StoredWork
 from feint.report.page import write_report
-from feint.report.terminal import plain, print_summary
 from feint.report.wording import percent
 
 
@@ -60,8 +59,7 @@ def run(request: Request, attack: Attack) -> None:
     stored = recorder.finish(_environment(request, worker), time.perf_counter() - start)
 
     console = Console(highlight=False)
-    print_summary(console, stored)
-    console.print(plain(f"Report: {write_report(folder)}"), soft_wrap=True)
+    write_report(folder, console)
     if threshold is not None and stored.robust_accuracy < threshold:
         console.print(
             f"Failed: {percent(stored.robust_accuracy)} is below the required {percent(threshold)}.", style="red"
@@ -90,14 +88,15 @@ def run_compare(request: Request, models: list[str], attacks: list[str], transfe
         scores=found.scores,
         transfers=found.transfers,
         warnings=[StoredFinding(code=f.code, cause=f"{model}: {f.cause}", remedy=f.remedy) for model, f in warnings],
-        command_line=loading.command_line(request),
-        device=loading.device_name(first.classifier.device),
+        **loading.origin(request, first.classifier),
     )
     output.claim(folder, recipe)
+    conclude(folder, stored)
+
+
+def conclude(folder: Path, stored: StoredWork) -> None:
     write_whole(folder / "result.json", stored.model_dump_json(indent=2))
-    console = Console(highlight=False)
-    print_comparison(console, stored)
-    console.print(plain(f"Report: {write_report(folder)}"), soft_wrap=True)
+    write_report(folder, Console(highlight=False))
 
 
 def _environment(request: Request, worker: Worker) -> Environment:
@@ -105,8 +104,7 @@ def _environment(request: Request, worker: Worker) -> Environment:
     assert evaluator is not None
     own = str(classifier.dtype or torch.float32).removeprefix("torch.")
     return Environment(
-        command_line=loading.command_line(request),
-        device=loading.device_name(classifier.device),
+        **loading.origin(request, classifier),
         search_precision="bfloat16" if evaluator.reduced else own,
         torch_version=torch.__version__,
         input_shape=list(evaluator.survey.images.shape[1:]),

@@ -1,10 +1,9 @@
 """The figures of a comparison, and their layout as tables of text."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-Table = list[list[str]]
+from feint.core.text import Table, markdown_table
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,5 @@ def transfer_table(transfers: Sequence[Transfer]) -> Table:
 
 
 def markdown(scores: Sequence[Score], transfers: Sequence[Transfer]) -> str:
-    def lines(table: Table) -> str:
-        rows = [[re.sub(r"([\\|<>\[\]*`_&])", r"\\\1", " ".join(cell.split())) for cell in row] for row in table]
-        rows.insert(1, ["---", "---", *["---:"] * (len(table[0]) - 2)])
-        return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-    return lines(score_table(scores)) + (f"\n{lines(transfer_table(transfers))}" if transfers else "")
+    tables = [score_table(scores), transfer_table(transfers)] if transfers else [score_table(scores)]
+    return "\n".join(markdown_table(table, 2) for table in tables)

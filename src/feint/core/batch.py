@@ -53,6 +53,13 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
 
+    def readable(self) -> "Batch":
+        """Without the placeholders."""
+        if not any(self.errors or ()):
+            return self
+        real = torch.tensor([not error for error in self.errors or ()])
+        return Batch(**{name: value[real] for name, value in vars(self).items() if isinstance(value, Tensor)})  # type: ignore[arg-type]
+
     def blocks(self, size: int) -> Iterator["Batch"]:
         return (self[start : start + size] for start in range(0, len(self), size))
 

@@ -113,7 +113,7 @@ class Block:
         # A larger eps may yet move what a smaller one could not, so only the last word counts.
         if threat is self.job.threats[-1]:
             blind = (ledger.backward > 0) & ~ledger.sighted
-            self.blind[rows] = blind & (attack.needs != "gradients")
+            self.blind[rows] = blind & attack.adapts
             blind &= attack.needs == "gradients"
             unmoved = (ledger.highest_margin == ledger.lowest_margin) & (ledger.forward > 1) & ~ledger.labels_moved
             causes = (unmoved, UNMOVED), (ledger.startless, NO_START), (blind, NO_GRADIENT)
@@ -129,7 +129,8 @@ class Block:
         ledger = self._ledger(rows, threat, "first")
         ledger.forward += spent
         run = Run.start(ledger, random.derive(self.keys[rows], 1)).branch(precise=threat.eps is None)
-        finish_on_grid(run, self.adversarial[rows], gradients=self.evaluator.detour is not None)
+        gradients = self.evaluator.detour is not None and self.job.attack.needs != "scores"
+        finish_on_grid(run, self.adversarial[rows], gradients=gradients)
         ledger.close()
         found, points = ledger.checked.held & ledger.firm, ledger.checked.points
         self.pixels[rows[found]] = (points[found] * 255).round().byte()

@@ -116,10 +116,14 @@ class Classifier(nn.Module):
         return (x.expand(-1, geometry.channels, -1, -1) if x.shape[1] == 1 else x).clamp(0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        return scores_in(self.answer(x))
+
+    def answer(self, x: Tensor) -> object:
+        """All that the model returns."""
         weight = self._first_weight()
         if self.mean is not None and self.std is not None:
             x = (x - self.mean.to(x.device)) / self.std.to(x.device)
-        return scores_in(self.model(x if weight is None else x.to(weight.device, weight.dtype)))
+        return self.model(x if weight is None else x.to(weight.device, weight.dtype))
 
 
 def as_classifier(model: Model, device: str | torch.device | None = None, access: Access = "gradients") -> Classifier:
@@ -149,10 +153,19 @@ def scores_in(output: object) -> Tensor:
     if hasattr(output, "logits"):
         return scores_in(output.logits)
     if isinstance(output, Mapping):
-        keys = [key for key in ("logits", "scores", "out", "output") if key in output] or list(output)
+        keys = [key for key in ("logits", "scores", "out", "output") if key in output]
+        keys = keys or [key for key in output if key != "explanation"]
         if keys and (len(keys) == 1 or keys[0] == "logits"):
             return scores_in(output[keys[0]])
         raise InputError(f"The model returns the keys {list(output)}; put its class scores under 'logits'.")
     if isinstance(output, tuple | list) and output:
         return scores_in(output[0])
     raise InputError(f"The model must return class scores as a tensor, not {type(output).__name__}.")
+
+
+def explanation_in(output: object) -> Tensor | None:
+    """The maps, (N, H, W) or (N, C, H, W), that a function returned second or under `explanation`."""
+    maps = output.get("explanation") if isinstance(output, Mapping) else None
+    if isinstance(output, tuple) and len(output) > 1:
+        maps = output[1]
+    return maps if isinstance(maps, Tensor) and maps.dim() in (3, 4) else None

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +13,7 @@ from feint.core import random
 from feint.core.access import Access
 from feint.core.aids import Aids
 from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.patience import Again
 from feint.core.ledger import UNLIMITED, Ledger, within
 from feint.core.losses import LOSSES, Goal, Loss, LossName, margin
 from feint.core.rows import occurrence, per_row, spread_over, where_true
@@ -31,6 +32,10 @@ class State:
 
     def select(self, rows: Tensor) -> dict[str, Tensor]:
         return {name: tensor[rows] for name, tensor in vars(self).items()}
+
+
+Explain = Callable[[Evaluator, Tensor, Tensor, Tensor, bool, Again], tuple[Tensor, Tensor]]
+"""From points, their classes, their random keys and whether to be precise, to logits and maps."""
 
 
 class Probe(NamedTuple):
@@ -101,6 +106,12 @@ class Run:
     @property
     def access(self) -> Access:
         return self._ledger.evaluator.access
+
+    @property
+    def can_explain(self) -> bool:
+        """Whether `explained` has maps to give. A function must return them itself."""
+        evaluator = self._ledger.evaluator
+        return evaluator.survey.explains or not evaluator.classifier.opaque
 
     @property
     def aids(self) -> Aids:
@@ -246,14 +257,38 @@ class Run:
 
     def margin(self, x: Tensor, *, precise: Tensor | None = None) -> Tensor:
         """Positive where x is a success."""
-        logits = self.scores(x, precise=precise)
-        margins = margin(logits.flatten(0, -2), self._goals(x)).view(logits.shape[:-1])
+        return self._margins(x, self.scores(x, precise=precise))
+
+    def explained(self, x: Tensor, explain: Explain) -> tuple[Tensor, Tensor]:
+        """Margins, and a map (H, W) per point for the goal's class, as from a service that explains its answers.
+
+        A point is one query. Any further passes that its explanation takes are counted as checks.
+        """
+        ledger, evaluator = self._ledger, self._ledger.evaluator
+        live, owners, points = self._admit(x, evaluator.search_draws)
+        logits, maps = ledger.clean_logits[:0], points[:, 0]
+        if len(owners) > 0:
+            keys = random.derive(_per_point(self._rows.keys, x)[... if live is None else live], 1)
+            forward, backward = evaluator.forward_passes, evaluator.backward_passes
+            again = ledger.repeats(owners, ledger.forward)
+            logits, maps = explain(evaluator, points, ledger.goal.classes[owners], keys, self.precise, again)
+            if not evaluator.patience.failures:
+                extra = (evaluator.forward_passes - forward) // len(owners) - evaluator.search_draws
+                ledger.charge(ledger.checks, owners, extra)
+            ledger.charge(ledger.backward, owners, (evaluator.backward_passes - backward) // len(owners))
+            ledger.record(owners, points, logits, self.error)
+        if live is not None:
+            logits = spread_over(live, logits, _per_point(self.clean_logits, x))
+            maps = spread_over(live, maps, maps.new_zeros(len(live), *maps.shape[1:]))
+        return self._margins(x, logits), maps.view(*x.shape[:-3], *maps.shape[1:])
+
+    def _margins(self, x: Tensor, logits: Tensor) -> Tensor:
+        margins = margin(logits.flatten(0, -2), self._goals(x)).view(x.shape[:-3])
         return margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
     def fools(self, x: Tensor, where: Tensor | None = None) -> Tensor:
         """Whether the label at x is surely as wanted; False outside `where`. Only `propose` keeps such a point."""
-        logits = self._ask(x, where, None, remember=False)
-        return (margin(logits.flatten(0, -2), self._goals(x)) > self.error / 2).view(logits.shape[:-1])
+        return self._margins(x, self._ask(x, where, None, remember=False)) > self.error / 2
 
     def propose(self, x: Tensor, where: Tensor | None = None) -> None:
         """Hand in points that `fools` has passed."""

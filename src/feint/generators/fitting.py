@@ -24,19 +24,17 @@ class Pool:
     classes: Tensor
 
     @classmethod
-    def of(cls, batches: Iterable[Batch], predict: Callable[[Tensor], Tensor] | None = None) -> "Pool":
+    def of(cls, batches: Iterable[Batch], predict: Callable[[Tensor], Tensor]) -> "Pool":
         """The readable images. Where they have no labels, `predict` gives their classes."""
         images, classes = [], []
-        for batch in batches:
-            real = torch.tensor([not error for error in batch.errors or [""] * len(batch)])
+        for batch in filter(len, map(Batch.readable, batches)):
             levels = (batch.images * 255).round_()
-            images.append((levels.byte() if torch.equal(levels / 255, batch.images) else batch.images)[real].cpu())
-            assert batch.labels is not None or predict is not None
-            classes.append((predict(batch.images) if batch.labels is None else batch.labels).cpu()[real])  # type: ignore[misc]
-        if not any(map(len, images)):
+            images.append((levels.byte() if torch.equal(levels / 255, batch.images) else batch.images).cpu())
+            classes.append((predict(batch.images) if batch.labels is None else batch.labels).cpu())
+        if not images:
             raise InputError("There is no image to fit on.")
         if len({part.dtype for part in images}) > 1:
-            images = [as_pixels(part) for part in images if len(part)]
+            images = [as_pixels(part) for part in images]
         return cls(torch.cat(images), torch.cat(classes))
 
     def __len__(self) -> int:

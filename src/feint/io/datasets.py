@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import random
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -71,6 +72,15 @@ class DataSet:
     @property
     def class_names(self) -> Sequence[str] | None:
         return self._classes.names or self.source.class_names
+
+    def class_name(self, number: int) -> str:
+        names = self.class_names or ()
+        return names[number] if number < len(names) else str(number)
+
+    def file_stem(self, index: int) -> str:
+        """A safe and unique name for a file made from this image."""
+        stem = re.sub(r"[^\w-]", "_", Path(self.source.names[index]).stem, flags=re.ASCII)[:80]
+        return stem if stem == str(index) else f"{index}-{stem}"
 
     def aim(self, target: str) -> None:
         """Give every image a target: a class by number or name, or `column` for the data's own."""

@@ -1,6 +1,6 @@
 """Writing a run to its folder as the blocks come, so that no pixels pile up in memory."""
 
-import re
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,13 +11,16 @@ from feint.core.files import write_whole
 from feint.core.result import Result, Status
 from feint.core.rows import where_true
 from feint.errors import InputError
+from feint.explaining.lens import Lens
+from feint.explaining.methods import Explainer
 from feint.io import summary
 from feint.io.datasets import DataSet
 from feint.io.images import read_image, to_image
 from feint.io.output import claim, csv_text
+from feint.io.pictures import magnified, overlay, printable, save_picture
 from feint.io.stored import Environment, Exhibit, Recipe, StoredResult
 
-EXHIBITS, EXHIBIT_SIDE = 12, 320
+EXHIBITS = 12
 
 
 class Recorder:
@@ -26,10 +29,7 @@ class Recorder:
         self._parts: list[Result] = []
         self._gallery: list[Exhibit] = []
         self._saved: list[tuple[str, int]] = []
-
-    def class_name(self, number: int) -> str:
-        names = self.data.class_names or ()
-        return names[number] if number < len(names) else str(number)
+        self._lens = Lens(data.classifier, recipe.seed)
 
     def add(self, batch: Batch, result: Result) -> None:
         if not self._parts:  # only now: input that fails at once leaves no folder behind
@@ -48,7 +48,7 @@ class Recorder:
 
     def finish(self, environment: Environment, seconds: float) -> StoredResult:
         result = Result.join(self._parts)
-        names = [_printable(self.data.source.names[index]) for index in self.data.indices]
+        names = [printable(self.data.source.names[index]) for index in self.data.indices]
         own = {
             "recipe": self.recipe,
             "labelled": self.data.labels is not None,
@@ -57,10 +57,10 @@ class Recorder:
             "seconds": seconds,
             "environment": environment,
         }
-        stored = StoredResult.model_validate(own | summary.figures(result, names, self.class_name))
+        stored = StoredResult.model_validate(own | summary.figures(result, names, self.data.class_name))
         if self._saved:
             write_whole(self.folder / "adversarial" / "labels.csv", csv_text([("filename", "label"), *self._saved]))
-        rows = summary.table(result, self.data.indices, names, self.class_name)
+        rows = summary.table(result, self.data.indices, names, self.data.class_name)
         write_whole(self.folder / "images.csv", csv_text(rows))
         write_whole(self.folder / "result.json", stored.model_dump_json(indent=2))
         return stored
@@ -68,41 +68,46 @@ class Recorder:
     def _exhibit(self, batch: Batch, result: Result, row: int, repeats: bool) -> None:
         if len(self._gallery) == EXHIBITS:
             return
-        index, label = int(batch.indices[row]), self.class_name(int(result.labels[row]))
+        index, label = int(batch.indices[row]), self.data.class_name(int(result.labels[row]))
         if any(shown.index == index or (shown.label == label and not repeats) for shown in self._gallery):
             return
         image, adversarial = batch.images[row], result.adversarial[row]
-        magnification = 0.5 / max(float((adversarial - image).abs().max()), 1e-9)
-        perturbation = 0.5 + (adversarial - image) * magnification
-        (self.folder / "gallery").mkdir(exist_ok=True)
-        for kind, pixels in (("original", image), ("perturbation", perturbation), ("adversarial", adversarial)):
-            picture = to_image((pixels[: 3 if len(pixels) >= 3 else 1] * 255).round().clamp(0, 255).byte())
-            picture.thumbnail((EXHIBIT_SIDE, EXHIBIT_SIDE))
-            picture.save(self.folder / "gallery" / f"{index}-{kind}.png", compress_level=3)
+        perturbation, magnification = magnified(adversarial - image)
+        pictures = {"original": image, "perturbation": perturbation, "adversarial": adversarial}
+        pair = Batch(torch.stack([image, adversarial]), batch.indices[[row, row]])
+        method, maps = self._explain(pair) if result.access == "gradients" else ("", [])
+        pictures |= dict(zip(("map-before", "map-after"), map(overlay, pair.images, maps), strict=False))
+        for kind, pixels in pictures.items():
+            save_picture(pixels, self.folder / "gallery" / f"{index}-{kind}.png")
         self._gallery.append(
             Exhibit(
                 index=index,
-                name=_printable(self.data.source.names[index]),
+                name=printable(self.data.source.names[index]),
                 label=label,
-                prediction=self.class_name(int(result.prediction[row])),
+                prediction=self.data.class_name(int(result.prediction[row])),
                 distance=float(result.distance[row]),
                 magnification=magnification,
                 found_by=result.found_by[row],
+                explanation=method,
             )
         )
 
+    def _explain(self, batch: Batch) -> tuple[str, list[Tensor]]:
+        """Maps for the predicted classes; none if the model cannot be explained, which must not cost the audit."""
+        if self.recipe.command != "audit":
+            return "", []
+        with suppress(InputError, RuntimeError), self._lens.on(batch) as question:
+            method = Explainer().resolved(question.evaluator)
+            return method, list(question.maps(Explainer(method)))
+        return "", []
+
     def _save(self, index: int, pixels: Tensor, label: int) -> None:
         """The model has been checked on exactly these pixels, so the file must give them back."""
-        stem = re.sub(r"[^\w-]", "_", Path(self.data.source.names[index]).stem, flags=re.ASCII)[:80]
-        path = self.folder / "adversarial" / (f"{index}.png" if stem == str(index) else f"{index}-{stem}.png")
+        stem = self.data.file_stem(index)
+        path = self.folder / "adversarial" / f"{stem}.png"
         path.parent.mkdir(exist_ok=True)
         to_image(pixels).save(path, compress_level=1)
         if not torch.equal(read_image(path, self.data.classifier.geometry, len(pixels)), pixels):
             path.unlink()
             raise OSError(f"{path} did not read back as it was written")
         self._saved.append((path.name, label))
-
-
-def _printable(name: str) -> str:
-    """A file name may hold bytes that are no text."""
-    return name.encode(errors="backslashreplace").decode()

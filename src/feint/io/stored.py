@@ -6,10 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from feint.comparing.leak import Leak
 from feint.comparing.tables import Score, Transfer
 from feint.core.access import Access
 from feint.core.result import UNJUDGED
 from feint.errors import InputError, first_line
+from feint.explaining.scoring import Standing
 
 FORMAT_VERSION = 1
 
@@ -17,7 +19,7 @@ FORMAT_VERSION = 1
 class Recipe(BaseModel):
     """All that decides the outcome. Two runs with equal recipes are the same run."""
 
-    command: Literal["audit", "attack", "compare"]
+    command: Literal["audit", "attack", "compare", "explain"]
     model: str
     model_sha256: str
     data: str
@@ -89,7 +91,10 @@ class Unjudged(BaseModel):
 
 
 class Exhibit(BaseModel):
-    """Its pictures are gallery/INDEX-original.png, -perturbation.png and -adversarial.png."""
+    """Its pictures are gallery/INDEX-original.png, -perturbation.png and -adversarial.png.
+
+    With an `explanation`, also -map-before.png and -map-after.png.
+    """
 
     index: int
     name: str
@@ -98,6 +103,7 @@ class Exhibit(BaseModel):
     distance: float
     magnification: float
     found_by: str
+    explanation: str = ""
 
 
 class StoredResult(Claim):
@@ -129,16 +135,39 @@ class StoredResult(Claim):
         return sum(self.statuses.get(status, 0) for status in UNJUDGED)
 
 
-class StoredComparison(Claim):
+class StoredWork(Claim):
+    """What the results of the other commands have in common."""
+
     images: int
-    scores: list[Score]
-    transfers: list[Transfer]
-    warnings: list[StoredFinding]
+    warnings: list[StoredFinding] = []
     command_line: str
     device: str
 
 
-def read_result(folder: Path) -> StoredResult | StoredComparison:
+class StoredComparison(StoredWork):
+    scores: list[Score]
+    transfers: list[Transfer]
+
+
+class Strip(BaseModel):
+    """A row of pictures: each is a caption and the name of a file in gallery/."""
+
+    caption: str
+    pictures: list[tuple[str, str]]
+
+
+class StoredExplanation(StoredWork):
+    methods: list[str]
+    gallery: list[Strip]
+    unjudged: list[Unjudged]
+    ranking: list[Standing]
+    leak: Leak | None
+
+
+KINDS: dict[str, type[StoredResult | StoredWork]] = {"compare": StoredComparison, "explain": StoredExplanation}
+
+
+def read_result(folder: Path) -> StoredResult | StoredWork:
     path = folder / "result.json"
     if not path.is_file():
         raise InputError(f"There is no result.json in {folder}.")
@@ -146,7 +175,7 @@ def read_result(folder: Path) -> StoredResult | StoredComparison:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version!r}; this feint reads up to {FORMAT_VERSION}.")
-        return (StoredComparison if content["recipe"]["command"] == "compare" else StoredResult).model_validate(content)
+        return KINDS.get(content["recipe"]["command"], StoredResult).model_validate(content)
     except InputError:
         raise
     except ValidationError as error:

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from feint.comparing import tables
-from feint.io.output import csv_text, write_whole
+from feint.core.files import write_whole
+from feint.io.output import csv_text
 from feint.io.stored import StoredComparison
 from feint.report import plots, wording
 from feint.report.html import inline, render

@@ -1,21 +1,39 @@
 """The report of whatever a folder holds."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from feint.io.stored import StoredComparison, StoredResult, read_result
+from rich.console import Console
+
+from feint.io.stored import StoredComparison, StoredExplanation, StoredResult, read_result
 from feint.report import plots, wording
-from feint.report.comparison import write_comparison
+from feint.report.comparison import print_comparison, write_comparison
+from feint.report.explanation import explanation_sheet
 from feint.report.html import inline, render
+from feint.report.sheet import Sheet, print_sheet, write_sheet
+from feint.report.terminal import plain, print_summary
 
 CLASSES_SHOWN = 30
+SHEETS: dict[type, Callable[[Any], Sheet]] = {StoredExplanation: explanation_sheet}
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, console: Console | None = None) -> Path:
+    """Draws report.html and, on a console, the summary."""
     result = read_result(folder)
-    if isinstance(result, StoredComparison):
-        write_comparison(folder, result)
-    else:
+    if isinstance(result, StoredResult):
         _write_run(folder, result)
+        summarise = partial(print_summary, result=result)
+    elif isinstance(result, StoredComparison):
+        write_comparison(folder, result)
+        summarise = partial(print_comparison, result=result)
+    else:
+        write_sheet(folder, result, sheet := SHEETS[type(result)](result))
+        summarise = partial(print_sheet, result=result, sheet=sheet)
+    if console is not None:
+        summarise(console)
+        console.print(plain(f"Report: {folder / 'report.html'}"), soft_wrap=True)
     return folder / "report.html"
 
 

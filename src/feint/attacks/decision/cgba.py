@@ -31,7 +31,7 @@ class CGBA(Walk):
 
     def walk(self, run: Run, state: State, steps: int) -> None:
         # A larger budget can afford to learn more frequencies.
-        shape = lowest(run.images, self.band, round(math.sqrt(steps / 4)))
+        shape = lowest(run.images, self.band, round(math.sqrt(steps)))
         state.x = towards_image(run, state.x, 9)
         state.widest = torch.full_like(run.eps, math.pi / 2)
         state.normal = torch.zeros_like(state.x)

@@ -25,6 +25,7 @@ class OnePixel(Attack):
     steps: int = query_steps(2000)
     population: int = setting(40, "members; the paper has 400", least=4)
     weight: float = setting(0.5, "the share of two members' difference that is added to a third")
+    crossover: float = setting(0.3, "the chance that a further pixel changes too; in the paper all do")
 
     def search(self, run: Run) -> None:
         run = run.branch(queries=(steps := self.steps or run.allowance(2000)))
@@ -38,7 +39,9 @@ class OnePixel(Attack):
         base, first, second = (draws * draws.new_tensor([size, size - 1, size - 2])[:, None]).long().unbind(1)
         second = second + (second >= first)
         a, b, c = (members(state.genes, index % size) for index in (base, base + 1 + first, base + 1 + second))
-        return torch.add(a, b - c, alpha=self.weight)
+        pixels = torch.arange(most := state.genes.shape[2], device=a.device)
+        is_new = (run.uniform(most, size).mT < self.crossover) | (pixels == generation % run.eps.view(-1, 1, 1))
+        return torch.where(is_new[..., None], torch.add(a, b - c, alpha=self.weight), state.genes)
 
     def select(self, state: State, trials: Tensor, fitness: Tensor) -> None:
         keep_the_fitter(state, trials, fitness)

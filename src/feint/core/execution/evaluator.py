@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
@@ -10,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from feint.core.access import Access, least
 from feint.core.classifier import Classifier
@@ -52,7 +54,7 @@ class Evaluator:
         self._labels = self.survey.reading if isinstance(self.survey.reading, LabelReading) else None
         self.access = least(access, classifier.access, "labels" if self._labels else "gradients")
         self._plain = Path(unsquash=self.survey.squash is not None and classifier.access == "gradients")
-        self.patience = Patience(lambda x: self._pass(x, Path()), self.survey.images[:1])
+        self.patience = Patience(lambda: self._pass(self.survey.images[:1], Path()))
         self._paths: dict[bool, Path] = {}
         self._error, self._fine = 0.0, fine
         self._reference = self.survey.logits
@@ -134,9 +136,7 @@ class Evaluator:
         """As much of a pass as the access allows."""
         if self.classifier.opaque:
             width = self._labels.width if self._labels else self.classes
-            logits = self._reference.new_full((len(x), width), torch.nan)
-            self.patience.ask(x, torch.arange(rows.start, rows.stop), again, logits)
-            logits = logits[rows]
+            logits = self.patience.ask(lambda some: self._pass(some, path), x, rows, again, width)
         else:
             logits = self._pass(x[rows], path)
         if self.access != "labels" or self._labels:
@@ -149,9 +149,7 @@ class Evaluator:
         """Logits (N, K), the objective's values, (N,) or (N, R), and for each a gradient (C, H, W)."""
         if self.access != "gradients":
             raise InputError(f"The attack asked for a gradient, but has access only to the model's {self.access}.")
-        if self.detour is None:
-            self.detour = self._choose_detour()
-        detour = self.detour
+        detour = self._detour()
 
         def work(rows: slice, path: Path) -> list[Tensor]:
             width = None if smoothing is None else smoothing[rows]
@@ -165,6 +163,33 @@ class Evaluator:
         chunks = self._map("gradients", work, len(x), precise)
         logits, values, gradients = (_joined(list(parts)) for parts in zip(*chunks, strict=True))
         return logits, values, gradients
+
+    def differentiable(self, x: Tensor, precise: bool, watcher: TorchFunctionMode | None = None) -> Tensor:
+        """Logits that autograd can follow back, for the model's owner. `watcher` sees each call first."""
+
+        def model(x: Tensor) -> Tensor:
+            with watcher or nullcontext():
+                return self.classifier(x)
+
+        def count(gradient: Tensor) -> None:
+            self.backward_passes += len(gradient)
+
+        self.forward_passes += len(x)
+        path = replace(self._detour(), weights=self.path(precise).weights)
+        scores, unsquashed = run_on_path(model, x, path)
+        logits = self.survey.reading.logits(as_table(scores, len(x)), unsquashed)
+        if logits.requires_grad:
+            logits.register_hook(count)
+        return logits
+
+    def in_chunks(self, kind: str, work: Callable[[slice], Output], count: int, precise: bool) -> list[Output]:
+        """`work` on as many rows at a time as suit passes of this kind: `scores` or `gradients`."""
+        return self._map(kind, lambda rows, _: work(rows), count, precise)
+
+    def _detour(self) -> Path:
+        if self.detour is None:
+            self.detour = self._choose_detour()
+        return self.detour
 
     def _map(self, kind: str, work: Callable[[slice, Path], Output], count: int, precise: bool) -> list[Output]:
         path = self.path(precise)

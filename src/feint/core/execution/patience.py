@@ -33,24 +33,38 @@ def insist(call: Callable[[], Output], pauses: tuple[float, ...] = PAUSES[:6]) -
 class Patience:
     """Repeats a failed call, then halves it to find the image at fault. Rows with no answer get NaN.
 
-    After several failures in a row it waits until `sample`, which once worked, works again. If it
+    After several failures in a row it waits until `known_good`, a call that once worked, works again. If it
     does not, the model is taken to be down, and is not called any more.
     """
 
-    def __init__(self, call: Callable[[Tensor], Tensor], sample: Tensor) -> None:
-        self._call, self._sample = call, sample
+    def __init__(self, known_good: Callable[[], object]) -> None:
+        self._known_good = known_good
         self.failures, self.cause, self.down = 0, "", False
         self._streak = 0
 
-    def ask(self, x: Tensor, rows: Tensor, again: Again | None, logits: Tensor, repeated: bool = False) -> None:
-        """Write the answers for `x[rows]` into `logits[rows]`."""
+    def ask(self, call: Callable[[Tensor], Tensor], x: Tensor, rows: slice, again: Again | None, width: int) -> Tensor:
+        """`call(x[rows])`, which is a table of this width."""
+        answers = x.new_full((len(x[rows]), width), torch.nan)
+        offset_again = None if again is None else lambda some: again(some + rows.start)
+        self._fill(answers, call, x[rows], torch.arange(len(answers)), offset_again, repeated=False)
+        return answers
+
+    def _fill(
+        self,
+        answers: Tensor,
+        call: Callable[[Tensor], Tensor],
+        x: Tensor,
+        rows: Tensor,
+        again: Again | None,
+        repeated: bool,
+    ) -> None:
         for _ in range(TRIES_ALONE if len(rows) == 1 else TRIES_TOGETHER):
             if repeated and again is not None and not self.down:
                 rows = rows[again(rows)]
             if self.down or len(rows) == 0:
                 return
             try:
-                logits[rows] = self._call(x[rows]).to(logits)
+                answers[rows] = call(x[rows]).to(answers)
             except Exception as error:
                 self._note(error)
                 repeated = True
@@ -58,13 +72,13 @@ class Patience:
                 self._streak = 0
                 return
         for half in torch.tensor_split(rows, 2) if len(rows) > 1 else ():
-            self.ask(x, half, again, logits, True)
+            self._fill(answers, call, x, half, again, repeated=True)
 
     def _note(self, error: Exception) -> None:
         self.failures, self._streak = self.failures + 1, self._streak + 1
         self.cause = f"{type(error).__name__}: {first_line(error)[:200]}"
         if self._streak % 4 == 0:
             try:
-                insist(lambda: self._call(self._sample), PAUSES)
+                insist(self._known_good, PAUSES)
             except ModelError:
                 self.down = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from feint.core.execution import calls
 from feint.core.execution.calls import Arguments, Keywords
@@ -28,7 +28,9 @@ class Path:
         return self.weights is not None and self.weights.reduced
 
 
-def run_on_path(model: nn.Module, x: Tensor, path: Path, smoothing: Tensor | None = None) -> tuple[Tensor, bool]:
+def run_on_path(
+    model: Callable[[Tensor], Tensor], x: Tensor, path: Path, smoothing: Tensor | None = None
+) -> tuple[Tensor, bool]:
     """The model's scores, and whether they were taken from before its final softmax or sigmoid."""
     rewrite = _Rewrite(path, x, smoothing)
     # The copy protects x from a model that works in place, and `clone` records it in the graph.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.core.classifier import Classifier
+from feint.core.classifier import Classifier, explanation_in, scores_in
 from feint.core.execution.anatomy import Anatomy
 from feint.core.execution.calls import CallError
 from feint.core.execution.outputs import LabelReading, Reading, as_table
@@ -24,15 +24,17 @@ class Survey:
     noisy: bool
     constant: bool
     passes: int
+    explains: bool = False  # a function returns maps beside its scores
 
 
 def survey(classifier: Classifier, images: Tensor) -> Survey:
-    passes, whole = 0, False
+    passes, whole, explains = 0, False, False
 
     def once(x: Tensor) -> Tensor:
-        nonlocal passes, whole
+        nonlocal passes, whole, explains
         passes += len(x)
-        scores = classifier(x.clone())
+        scores = scores_in(answer := classifier.answer(x.clone()))
+        explains = classifier.opaque and explanation_in(answer) is not None
         whole = not scores.is_floating_point()
         return as_table(scores, len(x))
 
@@ -80,7 +82,8 @@ def survey(classifier: Classifier, images: Tensor) -> Survey:
     # A saturated softmax gives equal rows too, but has been seen to depend on its input.
     constant = squash is None and bool((first == first[0]).all())
     constant = constant and bool((table(torch.stack([noise[0], 0 * noise[0], noise[0] ** 0])) == first[0]).all())
-    return Survey(images, anatomy, reading, reading.logits(first), squash, connected, noisy, constant, passes)
+    logits = reading.logits(first)
+    return Survey(images, anatomy, reading, logits, squash, connected, noisy, constant, passes, explains)
 
 
 def _watch(classifier: Classifier, images: Tensor) -> tuple[Anatomy, Tensor, bool]:

@@ -1,0 +1,67 @@
+"""Carrying out `feint explain`."""
+
+import dataclasses
+
+from feint.cli import loading, options
+from feint.cli.progress import advancing
+from feint.cli.request import Request
+from feint.cli.running import conclude
+from feint.comparing.leak import measure_leak
+from feint.core.norms import LINF
+from feint.core.threat import Threat
+from feint.explaining.lens import Lens
+from feint.explaining.methods import Explainer
+from feint.explaining.scoring import Scorecard, explainers_for
+from feint.io import output
+from feint.io.atlas import Atlas
+from feint.io.stored import StoredExplanation
+
+
+def run_explain(request: Request, names: list[str], settings: Explainer, card: Scorecard | None, leaks: bool) -> None:
+    eps = options.number(request.eps or "", "--eps")
+    Threat(LINF, eps, request.queries)
+    sets = loading.data_sets(request, [request.model])
+    data, described = sets[request.model], {name: str(value) for name, value in vars(settings).items()}
+    described |= {"score": repr(card), "leak": str(leaks)}
+    recipe = loading.recipe(request, sets, norm=LINF.name, eps=(eps,), attack=",".join(names), settings=described)
+    folder = loading.free_folder(request, recipe)
+
+    lens, atlas = Lens(data.classifier, request.seed), Atlas(folder, data)
+    with advancing("explain") as advance:
+        for batch in filter(len, map(atlas.readable, data.batches())):
+            with lens.on(dataclasses.replace(batch, labels=batch.targets)) as question:
+                explainers = explainers_for(question, None if names == ["all"] else names, settings, card is not None)
+                maps = {name: question.maps(explainer) for name, explainer in explainers.items()}
+                if card is not None:
+                    card.add(question, maps, explainers)
+            if not atlas.arrays:  # only now: input that fails at once leaves no folder behind
+                output.claim(folder, recipe)
+            atlas.add(batch, question.classes, maps)
+            advance(len(batch) / len(data))
+    atlas.finish()
+
+    leak = None
+    if leaks:
+        with advancing("leak") as advance:
+            method = "auto" if names == ["all"] else next(iter(explainers.values())).method
+            budget = request.queries or 0
+            leak = measure_leak(
+                data.classifier,
+                data.batches(),
+                method,
+                eps,
+                budget,
+                request.seed,
+                lambda count: advance(count / len(data)),
+            )
+    stored = StoredExplanation(
+        recipe=recipe,
+        images=len(data),
+        methods=list(atlas.arrays),
+        gallery=atlas.gallery,
+        unjudged=atlas.unjudged,
+        ranking=card.ranking if card else [],
+        leak=leak,
+        **loading.origin(request, data.classifier),
+    )
+    conclude(folder, stored)

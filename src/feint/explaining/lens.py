@@ -1,0 +1,82 @@
+"""Explaining a stream of images with one model, and `feint.explain`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from feint.core import random
+from feint.core.batch import Batch, block_size
+from feint.core.classifier import Classifier, Model, as_classifier
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.isolation import borrowed
+from feint.errors import InputError
+from feint.explaining.methods import Explainer, Method
+
+
+@dataclass(frozen=True)
+class Question:
+    """Why do these images get these classes?"""
+
+    evaluator: Evaluator
+    images: Tensor
+    classes: Tensor
+    keys: Tensor
+
+    def maps(self, explainer: Explainer) -> Tensor:
+        # In bfloat16 too many ReLUs fall on the other side for a gradient to keep its ranks.
+        return explainer(self.evaluator, self.images, self.classes, self.keys, True)[1]
+
+    def at(self, images: Tensor) -> Self:
+        return replace(self, images=images)
+
+    def uniform(self, salt: int, *shape: int) -> Tensor:
+        return random.uniform(random.derive(random.derive(self.keys, -1), salt), shape, self.images.dtype)
+
+
+class Lens:
+    def __init__(self, classifier: Classifier, seed: int = 0) -> None:
+        self.classifier, self.seed = classifier, seed
+        self.evaluator: Evaluator | None = None
+
+    @contextmanager
+    def on(self, batch: Batch) -> Iterator[Question]:
+        """About the batch's labels or, if it has none, the model's predictions."""
+        with borrowed(self.classifier, self.seed * 1_000_003 + int(batch.indices[0])):
+            images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
+            evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images)
+            classes = evaluator.scores(images, True).argmax(1) if batch.labels is None else batch.labels
+            if (highest := int(classes.max())) >= evaluator.classes:
+                raise InputError(f"There is a class {highest}, but the model has only 0 to {evaluator.classes - 1}.")
+            keys = random.image_keys(self.seed, batch.indices.to(images.device))
+            yield Question(evaluator, images, classes.to(images.device), keys)
+
+    def blocks(self, images: Any, classes: Any) -> Iterator[Batch]:
+        batch = Batch.of(images, None, classes)
+        batch = replace(batch, labels=batch.targets, targets=None)
+        return batch.blocks(block_size(batch.images[0].numel(), self.classifier.device))
+
+
+def explain(
+    model: Model,
+    images: Any,
+    method: Method = "auto",
+    *,
+    classes: Any = None,
+    samples: int = 50,
+    noise: float = 0.2,
+    steps: int = 50,
+    window: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> Tensor:
+    """A map (N, H, W) of what each image's class rests on. docs/explanations.md describes each argument."""
+    explainer, lens = Explainer(method, samples, noise, steps, window), Lens(as_classifier(model, device), seed)
+    maps = []
+    for block in lens.blocks(images, classes):
+        with lens.on(block) as question:
+            maps.append(question.maps(explainer).to(block.images.device))
+    return torch.cat(maps)

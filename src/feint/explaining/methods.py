@@ -1,0 +1,196 @@
+"""The attribution methods: Captum's, run on the fast path."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from feint.core import random
+from feint.core.classifier import explanation_in, scores_in
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.outputs import as_table
+from feint.core.execution.patience import Again
+from feint.errors import InputError
+from feint.explaining.taps import Guided, Spot, SpotFinder, Tap
+
+Method = Literal[
+    "auto",
+    "saliency",
+    "smoothgrad",
+    "integrated-gradients",
+    "gradient-x-input",
+    "guided-backprop",
+    "occlusion",
+    "gradcam",
+    "own",
+    "random",
+]
+METHODS: tuple[Method, ...] = get_args(Method)
+STANDARD = METHODS[1:-2]
+
+_SPOTS: weakref.WeakKeyDictionary[Evaluator, Spot | None] = weakref.WeakKeyDictionary()
+
+
+def _captum() -> Any:
+    return import_module("captum.attr")  # it takes a second, which most runs need not spend
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """A method and its settings. `signed` keeps the evidence against the class in a Grad-CAM map."""
+
+    method: Method = "auto"
+    samples: int = 50
+    noise: float = 0.2
+    steps: int = 50
+    window: int | None = None
+    signed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise InputError(f"Unknown explanation {self.method!r}; choose from {', '.join(METHODS)}.")
+        if min(self.samples, self.steps - 1, self.window or 1) < 1 or self.window == 0 or not self.noise >= 0:
+            raise InputError("samples and window must be at least 1, steps at least 2, and noise at least 0.")
+
+    def __call__(
+        self, evaluator: Evaluator, x: Tensor, classes: Tensor, keys: Tensor, precise: bool, again: Again | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Logits (N, K) and maps (N, H, W)."""
+        method = self.resolved(evaluator)
+        if method == "own":
+            return _own(evaluator, x, again)
+
+        def work(rows: slice) -> tuple[Tensor, Tensor]:
+            subject = _Subject(evaluator, x[rows], classes[rows], keys[rows], precise)
+            maps = _ATTRIBUTIONS[method](subject, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
+            if method not in _ONE_PASS or evaluator.survey.noisy:
+                offset_again = None if again is None else lambda some: again(some + rows.start)
+                return evaluator.scores(x[rows], precise, offset_again), maps
+            return subject.logits, maps
+
+        kind = "scores" if method in ("gradcam", "occlusion", "random") else "gradients"
+        logits, maps = zip(*evaluator.in_chunks(kind, work, len(x), precise), strict=True)
+        return torch.cat(logits), torch.cat(maps)
+
+    def resolved(self, evaluator: Evaluator) -> Method:
+        """The method, if this model allows it. `auto` is the model's own maps, or Grad-CAM, or the next best."""
+        possible = available(evaluator)
+        if self.method == "auto":
+            return next(method for method in ("own", "gradcam", "saliency", "occlusion") if method in possible)
+        if self.method not in possible:
+            lack = {"own": "returns no maps", "gradcam": "has no feature maps that feint can reach"}
+            raise InputError(
+                f"{self.method} cannot be used: the model {lack.get(self.method, 'gives too little')}. "
+                f"Choose from {', '.join(possible)}."
+            )
+        return self.method
+
+
+def available(evaluator: Evaluator) -> list[Method]:
+    if evaluator.access == "labels":
+        raise InputError("A model that gives only labels cannot be explained.")
+    if evaluator.classifier.opaque:
+        return ["own", "occlusion", "random"] if evaluator.survey.explains else ["occlusion", "random"]
+    if evaluator not in _SPOTS:
+        sample = evaluator.survey.images[:1]
+        evaluator.differentiable(sample, True, finder := SpotFinder(sample))
+        _SPOTS[evaluator] = finder.spot
+    return [method for method in (*STANDARD, "random") if method != "gradcam" or _SPOTS[evaluator]]
+
+
+def _own(evaluator: Evaluator, x: Tensor, again: Again | None) -> tuple[Tensor, Tensor]:
+    def call(some: Tensor) -> Tensor:
+        evaluator.forward_passes += len(some)
+        answer = evaluator.classifier.answer(some.clone())
+        maps = explanation_in(answer)
+        assert maps is not None, "the model returned no explanation"
+        maps = _enlarged(maps.to(some).reshape(len(some), -1, *maps.shape[-2:]).mean(1, keepdim=True), some)
+        logits = evaluator.survey.reading.logits(as_table(scores_in(answer), len(some)))
+        return torch.cat([logits.to(some), maps.flatten(1)], 1)
+
+    def work(rows: slice) -> Tensor:
+        return evaluator.patience.ask(call, x, rows, again, evaluator.classes + x[0, 0].numel())
+
+    table = torch.cat(evaluator.in_chunks("scores", work, len(x), True))
+    return table[:, : evaluator.classes], table[:, evaluator.classes :].nan_to_num(0, 0, 0).reshape(x[:, 0].shape)
+
+
+def _enlarged(maps: Tensor, images: Tensor) -> Tensor:
+    return functional.interpolate(maps.to(images.dtype), images.shape[2:], mode="bilinear")
+
+
+@dataclass
+class _Subject:
+    """One chunk of images. `logits` are those of the last pass."""
+
+    evaluator: Evaluator
+    images: Tensor
+    classes: Tensor
+    keys: Tensor
+    precise: bool
+
+    def forward(self, x: Tensor, watcher: Any = None) -> Tensor:
+        logits = self.evaluator.differentiable(x, self.precise, watcher)
+        self.logits = logits.detach()
+        if not logits.requires_grad:
+            raise InputError("The model gives no gradient to explain it with; use occlusion.")
+        return logits
+
+    def gradient(self, x: Tensor, watcher: Any = None) -> Tensor:
+        saliency = _captum().Saliency(lambda x: self.forward(x, watcher))
+        return saliency.attribute(x.detach().requires_grad_(), self.classes, abs=False)
+
+    def normal(self, number: int) -> Tensor:
+        draws = random.uniform(random.derive(self.keys, number), self.images.shape[1:], self.images.dtype)
+        return random.to_normal(draws)
+
+
+def _smoothgrad(subject: _Subject, settings: Explainer) -> Tensor:
+    # Captum's NoiseTunnel draws from torch's generator, which would tie an image's noise to its batch.
+    noisy = (subject.images + settings.noise * subject.normal(number) for number in range(settings.samples))
+    return (sum(map(subject.gradient, noisy), torch.zeros_like(subject.images)) / settings.samples).abs()
+
+
+def _integrated(subject: _Subject, settings: Explainer) -> Tensor:
+    method, size = _captum().IntegratedGradients(lambda x: subject.forward(x)), max(8, len(subject.images))
+    return method.attribute(subject.images, target=subject.classes, n_steps=settings.steps, internal_batch_size=size)
+
+
+def _occlusion(subject: _Subject, settings: Explainer) -> Tensor:
+    count, channels, height, width = subject.images.shape
+    window = (channels, *(min(side, settings.window or -(-side // 8)) for side in (height, width)))
+    method = _captum().Occlusion(lambda x: subject.evaluator.scores(x, subject.precise))
+    at_once = max(1, 8 // count)
+    return method.attribute(subject.images, window, window, target=subject.classes, perturbations_per_eval=at_once)
+
+
+def _gradcam(subject: _Subject, settings: Explainer) -> Tensor:
+    spot = _SPOTS[subject.evaluator]
+    assert spot is not None
+    tap = Tap(spot)
+    # Detached, so that nothing before the tap is kept for a backward pass.
+    method = _captum().LayerGradCam(lambda x: subject.forward(x.detach(), tap), tap.layer)
+    maps = method.attribute(subject.images, subject.classes, relu_attributions=not settings.signed)
+    return _enlarged(maps.detach(), subject.images)
+
+
+def _random(subject: _Subject, settings: Explainer) -> Tensor:
+    return random.uniform(subject.keys, (1, *subject.images.shape[2:]), subject.images.dtype)
+
+
+_ATTRIBUTIONS: dict[Method, Callable[[_Subject, Explainer], Tensor]] = {
+    "saliency": lambda subject, _: subject.gradient(subject.images).abs(),
+    "smoothgrad": _smoothgrad,
+    "integrated-gradients": _integrated,
+    "gradient-x-input": lambda subject, _: subject.gradient(subject.images) * subject.images,
+    "guided-backprop": lambda subject, _: subject.gradient(subject.images, Guided()),
+    "occlusion": _occlusion,
+    "gradcam": _gradcam,
+    "random": _random,
+}
+_ONE_PASS = "saliency", "gradient-x-input", "guided-backprop", "gradcam"

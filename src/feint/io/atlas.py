@@ -1,0 +1,67 @@
+"""Writing explanations to their folder as the blocks come."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from feint.core.batch import Batch
+from feint.core.files import write_whole
+from feint.io.datasets import DataSet
+from feint.io.output import csv_text
+from feint.io.pictures import overlay, printable, save_picture
+from feint.io.stored import Strip, Unjudged
+
+SHOWN = 16
+
+
+class Atlas:
+    """METHOD.npy has a map for each row of images.csv, and METHOD/ an overlay."""
+
+    def __init__(self, folder: Path, data: DataSet) -> None:
+        self.folder, self.data = folder, data
+        self.gallery: list[Strip] = []
+        self.unjudged: list[Unjudged] = []
+        self.arrays: dict[str, np.memmap] = {}
+        self._rows = {index: row for row, index in enumerate(data.indices)}
+        self._classes: dict[int, int] = {}
+
+    def readable(self, batch: Batch) -> Batch:
+        """Notes the images that could not be read, and gives the others."""
+        for index, error in zip(batch.indices.tolist(), batch.errors or (), strict=False):
+            if error:
+                self.unjudged.append(Unjudged(name=printable(self.data.source.names[index]), cause=error))
+        return batch.readable()
+
+    def add(self, batch: Batch, classes: Tensor, maps: Mapping[str, Tensor]) -> None:
+        indices = batch.indices.tolist()
+        self._classes.update(zip(indices, classes.tolist(), strict=True))
+        for method, values in maps.items():
+            if method not in self.arrays:
+                path, shape = self.folder / f"{method}.npy", (len(self.data), *values.shape[1:])
+                self.arrays[method] = np.lib.format.open_memmap(path, "w+", np.float32, shape)
+            self.arrays[method][[self._rows[index] for index in indices]] = values.cpu().numpy()
+        for row, (index, image) in enumerate(zip(indices, batch.images, strict=True)):
+            pictures = {method: overlay(image, values[row]) for method, values in maps.items()}
+            for method, picture in pictures.items():
+                save_picture(picture, self.folder / method / f"{self.data.file_stem(index)}.png", None)
+            if len(self.gallery) < SHOWN:
+                self.show(index, self.data.class_name(self._classes[index]), {"image": image} | pictures)
+
+    def show(self, index: int, caption: str, pictures: Mapping[str, Tensor]) -> None:
+        strip = Strip(caption=f"Image {printable(self.data.source.names[index])}: {caption}", pictures=[])
+        for number, (name, picture) in enumerate(pictures.items()):
+            strip.pictures.append((name, f"{len(self.gallery)}-{number}.png"))
+            save_picture(picture, self.folder / "gallery" / strip.pictures[-1][1])
+        self.gallery.append(strip)
+
+    def finish(self) -> None:
+        for array in self.arrays.values():
+            array.flush()
+        rows: list[list[object]] = [["index", "name", "class", "class_name"]]
+        for index in self.data.indices:
+            number = self._classes.get(index)
+            name = "" if number is None else self.data.class_name(number)
+            rows.append([index, printable(self.data.source.names[index]), number, name])
+        write_whole(self.folder / "images.csv", csv_text(rows))

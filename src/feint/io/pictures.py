@@ -1,0 +1,41 @@
+"""The pictures in an output folder."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from feint.io.images import to_image
+
+LARGEST_SIDE = 320
+
+
+def save_picture(pixels: Tensor, path: Path, side: int | None = LARGEST_SIDE) -> None:
+    """From floats (C, H, W) in [0, 1]."""
+    picture = to_image((pixels[: 3 if len(pixels) >= 3 else 1] * 255).round().clamp(0, 255).byte())
+    if side is not None:
+        picture.thumbnail((side, side))
+    path.parent.mkdir(exist_ok=True)
+    picture.save(path, compress_level=1)
+
+
+def magnified(perturbation: Tensor) -> tuple[Tensor, float]:
+    """Round mid-grey, as strong as fits, and the factor that this took."""
+    factor = 0.5 / max(float(perturbation.abs().max()), 1e-9)
+    return 0.5 + perturbation * factor, factor
+
+
+def overlay(image: Tensor, attribution: Tensor) -> Tensor:
+    """The evidence for the class as heat over the dimmed image. The top 1% of the pixels share the top colour."""
+    from matplotlib import colormaps  # slow to import, and only needed here
+
+    evidence = attribution.float().cpu().clamp_min(0)
+    top = evidence.flatten().kthvalue(max(1, round(0.99 * evidence.numel()))).values
+    heat = (evidence / (top if top > 0 else evidence.max().clamp_min(1e-30))).clamp_(max=1)
+    colours = torch.from_numpy(colormaps["inferno"](heat.numpy())[..., :3]).permute(2, 0, 1).float()
+    return colours.lerp(image.float().cpu().mean(0), 0.55 - 0.35 * heat)
+
+
+def printable(name: str) -> str:
+    """A file name may hold bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,242 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from captum import attr
+from scipy.stats import spearmanr
+from torch import nn
+from toys import Counting, Wrapped, convolutional, linear
+
+import feint
+from feint.attacks import DGA, GradCAM
+from feint.comparing.leak import Gap, Leak
+from feint.explaining.metrics import spearman
+
+PLAIN = {
+    "saliency": lambda model, x, y: attr.Saliency(model).attribute(x, y),
+    "gradient-x-input": lambda model, x, y: attr.InputXGradient(model).attribute(x, y),
+    "integrated-gradients": lambda model, x, y: attr.IntegratedGradients(model).attribute(x, target=y),
+    "guided-backprop": lambda model, x, y: attr.GuidedBackprop(model).attribute(x, y),
+    "occlusion": lambda model, x, y: attr.Occlusion(model).attribute(x, (1, 4, 4), (1, 4, 4), target=y),
+    "gradcam": lambda model, x, y: grad_cam(model, model[6], x, y),
+}
+
+
+def grad_cam(model, layer, x, y):
+    maps = attr.LayerGradCam(model, layer).attribute(x, y, relu_attributions=True)
+    return attr.LayerAttribution.interpolate(maps, x.shape[2:], "bilinear")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", PLAIN)
+def test_maps_are_captums(demo_model, fashion, method):
+    images, labels = (part[:5] for part in fashion)
+    images = 0.9 * images + 0.1 * torch.rand_like(images)  # no ties for max-pooling to break either way
+    expected = PLAIN[method](demo_model, images.clone(), labels).mean(1).detach().float()
+    maps = feint.explain(demo_model, images, method, classes=labels)
+    assert torch.allclose(maps, expected, atol=1e-2 * float(expected.abs().max()))
+    assert spearman(maps, expected).min() > 0.99
+
+
+def test_smoothgrad_averages_gradients_and_ignores_the_batch():
+    """The mean gradient of x^3 under noise is 3 x^2 + 3 sigma^2."""
+    model, images = Wrapped(nn.Flatten(), after=lambda x: (x**3).sum(1)), 0.1 + 0.8 * torch.rand(3, 1, 4, 4)
+    maps = feint.explain(model, images, "smoothgrad", samples=2000, noise=0.3, classes=1)
+    assert torch.allclose(maps, 3 * images[:, 0] ** 2 + 0.27, atol=0.12)
+    few, single = (feint.explain(model, images[:count], "smoothgrad", samples=3, classes=1) for count in (3, 1))
+    assert torch.allclose(few[:1], single)
+
+
+def test_a_shared_or_functional_relu_changes_no_map():
+    first, second, head, relu = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3), nn.Linear(64, 3), nn.ReLU(inplace=True)
+
+    def in_place(x):
+        x.relu_()
+        return x
+
+    plain = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Flatten(), head)
+    shared = nn.Sequential(first, relu, second, relu, nn.Flatten(), head)
+    functional = nn.Sequential(Wrapped(first, after=torch.relu), Wrapped(second, after=in_place), nn.Flatten(), head)
+    images = torch.rand(4, 3, 8, 8)
+    for method in ("gradcam", "guided-backprop"):
+        expected, *others = (feint.explain(model, images, method) for model in (plain, shared, functional))
+        assert expected.any() and all(torch.allclose(expected, other, atol=1e-7) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("build", "layer", "side"),
+    [
+        (lambda: torchvision.models.resnet18(), "layer4", 64),
+        (lambda: torchvision.models.vgg11(num_classes=5).features.extend([nn.Flatten(), nn.Linear(2048, 5)]), "19", 64),
+        (lambda: torchvision.models.alexnet(), "features.11", 127),
+        (lambda: torchvision.models.squeezenet1_1(), "classifier.2", 64),
+        (lambda: timm.create_model("inception_v3"), "Mixed_7c", 139),
+        (lambda: timm.create_model("convnext_atto", ls_init_value=1), "stages.3", 64),
+    ],
+)
+def test_gradcam_finds_the_last_feature_maps(build, layer, side):
+    model, images = build(), torch.rand(2, 3, side, side)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1
+    classes = model(images).argmax(1)
+    expected = grad_cam(model.eval(), model.get_submodule(layer), images, classes)[:, 0]
+    maps = feint.explain(model, images, "gradcam", classes=classes)
+    assert expected.any() and torch.allclose(maps, expected, atol=1e-3 * float(expected.detach().max()))
+
+
+@pytest.mark.parametrize("kind", ["timm", "torchvision", "swin"])
+def test_gradcam_reads_a_transformers_tokens(kind):
+    if kind == "swin":
+        model = timm.models.SwinTransformer(32, 4, embed_dim=8, depths=(1, 1), num_heads=(1, 1), window_size=4)
+        layer, extra = model.norm, 0
+    elif kind == "timm":
+        model = timm.models.VisionTransformer(32, 8, embed_dim=16, depth=2, num_heads=2)
+        layer, extra = model.blocks[-1].norm1, 1
+    else:
+        model = torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32)
+        nn.init.normal_(model.heads.head.weight)
+        layer, extra = model.encoder.layers[-1].ln_1, 1
+    images, seen = torch.rand(3, 3, 32, 32), []
+    hook = layer.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    (gradient,) = torch.autograd.grad(model.eval()(images).amax(1).sum(), seen)
+    hook.remove()
+    tokens, gradient = (values.flatten(1, -2)[:, extra:] for values in (seen[0].detach(), gradient))
+    cam = (tokens * gradient.mean(1, keepdim=True)).sum(2).relu().view(3, 1, 4, 4)
+    expected = nn.functional.interpolate(cam, 32, mode="bilinear")[:, 0]
+    assert expected.any() and torch.allclose(feint.explain(model, images), expected, atol=1e-3 * float(expected.max()))
+
+
+def test_a_model_without_feature_maps_is_told_what_fits():
+    model, images, _ = linear()
+    with pytest.raises(feint.InputError, match=r"no feature maps.*saliency"):
+        feint.explain(model, images, "gradcam")
+    with pytest.raises(feint.InputError, match="Unknown explanation"):
+        feint.explain(model, images, "lime")
+    assert torch.equal(feint.explain(model, images), feint.explain(model, images, "saliency"))
+    as_function = feint.explain(lambda x: model(torch.from_numpy(x)), images, "occlusion")
+    assert torch.allclose(as_function, feint.explain(model, images, "occlusion"))
+    assert torch.allclose(as_function, 3 * feint.explain(model, images, "gradient-x-input"))  # a window is one pixel
+
+
+def test_metrics_on_a_linear_model():
+    model, images, labels = linear(shape=(3, 10, 10), count=3)
+    weight, bias = (value.detach()[labels] for value in model[1].parameters())
+    shares = (weight.view_as(images) * images).sum(1).flatten(1)
+    card = feint.score_explanations(model, images, ["gradient-x-input", "saliency"], scale="logit")
+    exact, saliency, control = (card.values[name] for name in ("gradient-x-input", "saliency", "random"))
+
+    restored = shares.sort(descending=True).values.view(3, 10, 10).sum(2).cumsum(1)
+    inserted = torch.trapezoid(bias[:, None] + nn.functional.pad(restored, (1, 0)), dx=0.1)
+    assert torch.allclose(exact["insertion"].double(), inserted, atol=1e-4)
+    assert torch.allclose(exact["deletion"].double(), 2 * bias + shares.sum(1) - inserted, atol=1e-4)
+    assert exact["mufidelity"].tolist() == pytest.approx([1] * 3, abs=1e-5)
+    assert control["mufidelity"].abs().max() < 0.5
+    for metric in ("stability-l2", "stability-unit", "stability-spearman", "smoothgrad-distance"):
+        assert saliency[metric].abs().max() < 1e-6
+    # Each neighbour moves the map by the channel mean of weight * u, with u uniform in [0, 0.1].
+    pixels = weight.view_as(images)
+    moved = ((pixels.sum(1).square() * 0.05**2 + pixels.square().sum(1) * 0.01 / 12).sum((1, 2)) / 9).sqrt()
+    assert torch.allclose(exact["stability-l2"].double(), moved, rtol=0.1)
+    assert control["stability-spearman"].tolist() == pytest.approx([1] * 3, abs=0.2)
+    assert card.ranking[0].method == "gradient-x-input" and "| gradient-x-input | 1.0 |" in str(card)
+
+
+def test_given_maps_are_scored_and_a_flat_one_is_simplest():
+    model, images, labels = linear(classes=2, shape=(1, 32, 32), count=2)
+    maps = {"flat": torch.ones(2, 32, 32), "noise": torch.rand(2, 32, 32)}
+    card = feint.score_explanations(model, images, maps, metrics=["complexity", "deletion", "mufidelity-uniform"])
+    assert (card.values["flat"]["complexity"] < 0.36).all() and (card.values["noise"]["complexity"] > 0.7).all()
+    kept = torch.arange(1024) >= torch.linspace(0, 1024, 11).round()[:, None]
+    curve = model(images[0] * kept.view(11, 1, 32, 32)).softmax(1)[:, labels[0]]
+    assert float(card.values["flat"]["deletion"][0]) == pytest.approx(torch.trapezoid(curve, dx=0.1).item(), abs=1e-6)
+
+
+def test_spearman_is_scipys_with_ties():
+    a, b = torch.randint(5, (4, 50)).double(), torch.rand(4, 50).double()
+    assert spearman(a, b).tolist() == pytest.approx([spearmanr(*pair)[0] for pair in zip(a, b, strict=True)], abs=1e-6)
+    assert spearman(a * 0, b).tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("sign", [1, -1, 0])
+def test_the_gradcam_attack_keeps_to_its_region(demo_model, fashion, sign):
+    images, labels = (part[:20] for part in fashion)
+    result = feint.attack(demo_model, images, labels, GradCAM(sign=sign), eps=0.1, stop="strongest")
+    changed, maps = (result.adversarial != images)[:, 0], feint.explain(demo_model, images, classes=labels)
+    assert changed.flatten(1).sum(1).max() <= round(0.2 * 784)
+    heat = float(maps[changed].mean() / maps.mean())
+    assert {1: heat > 2, -1: heat < 0.3, 0: 0.5 < heat < 1.7}[sign]
+
+
+def test_the_rounds_follow_the_paper_and_fit_the_budget():
+    rounds = DGA().rounds(1000, 1024)
+    assert [0.09 * r.amplitude for r in rounds[:8]] == pytest.approx([0.21, 0.19, 0.17, 0.15, 0.13, 0.11, 0.09, 0.09])
+    assert [r.genes for r in rounds[:7]] == [18] * 7 and rounds[6].amplitude == 1
+    assert sum(r.queries for r in rounds) <= 1000 and sum(r.genes for r in rounds) >= 1024
+
+
+@pytest.mark.parametrize("optimiser", ["genetic", "grey-wolf", "cuckoo", "salp"])
+def test_every_optimiser_breaks_images_without_a_gradient(demo_model, fashion, optimiser):
+    counting, attack = Counting(demo_model), DGA(optimiser=optimiser, explanation="none", block=2)
+    result = feint.attack(counting, *(part[:12] for part in fashion), attack, eps=0.2, queries=400)
+    assert result.success_rate > 0.6 and counting.backwards == 0
+
+
+@pytest.mark.parametrize("method", ["gradcam", "integrated-gradients", "occlusion"])
+def test_any_method_can_guide_it_and_every_pass_is_stated(method):
+    model, images, labels = convolutional(count=2)
+    counting = Counting(model)
+    result = feint.attack(counting, images, labels, DGA(explanation=method), eps=0.01, queries=15, access="scores")
+    assert result.queries.max() == 15 and 0 <= counting.forwards - (result.queries + result.checks).sum() <= 8
+
+
+def test_a_functions_own_explanation_leaks_what_matters():
+    """Only one patch counts, and the service's map shows which."""
+    weight = np.zeros((32, 32))
+    weight[4:10, 20:26] = np.random.default_rng(0).choice([-1, 1], (6, 6))
+
+    def service(x):
+        logit = ((x[:, 0] - 0.5) * weight).sum((1, 2)) - 0.5
+        return 1 / (1 + np.exp(-np.stack([-logit, logit], 1))), np.abs(weight)[None].repeat(len(x), 0)
+
+    images = torch.full((12, 1, 32, 32), 0.5)
+    leak = feint.leak(service, images, eps=0.03, queries=800)
+    assert leak.explanation == "own" and leak.queries.high < 0 and leak.pixels.guided < leak.pixels.blind
+    assert "helps the attacker" in str(leak)
+    with pytest.raises(feint.InputError, match="hands out no explanation"):
+        feint.leak(lambda x: service(x)[0], images, queries=20)
+
+
+def test_no_help_is_said_plainly():
+    values = torch.arange(100.0)
+    noise, shifted = Gap.of(values, values.flip(0)), Gap.of(values + 3, values)
+    assert noise.high == pytest.approx(1.96 * 2 * float(values.std()) / 10, rel=0.1) and (
+        shifted.low,
+        shifted.high,
+    ) == (3, 3)
+    assert "does not help this attacker measurably" in Leak("gradcam", 0.03, 10, 100, noise, noise, noise).verdict
+    assert "6% more queries" in Leak("gradcam", 0.03, 10, 100, noise, shifted, noise).verdict
+
+
+def test_the_command_writes_maps_a_ranking_and_the_leak(cli):
+    words = "explain", "demo:standard", "demo:fashion", "--limit", 14, "--samples", 2, "--steps", 3, "--out", "out"
+    status, printed = cli(*words, "--score", "--neighbours", 1, "--leak", "--eps", 0.15, "--queries", 100)
+    stored, page = json.loads(Path("out/result.json").read_text()), Path("out/report.html").read_text()
+    assert status == 0 and "ranks first" in printed and "with the explanation" in printed and "95% interval" in page
+    assert len(stored["ranking"]) == 8 and stored["ranking"][0]["method"] != "random"
+    assert np.load("out/gradcam.npy").shape == (14, 28, 28) and len(list(Path("out/saliency").glob("*.png"))) == 14
+    assert cli("report", "out")[0] == 0 and Path("out/report.html").read_text() == page
+    assert cli(*words[:-1], "other", "-m", "lime")[0] == 2 and not Path("other").exists()
+
+
+def test_the_audits_gallery_shows_the_map_before_and_after(cli):
+    assert cli("audit", "demo:standard", "demo:fashion", "--limit", 5, "--eps", 0.2, "--out", "out")[0] == 0
+    exhibit = json.loads(Path("out/result.json").read_text())["gallery"][0]
+    before, after = (
+        Path(f"out/gallery/{exhibit['index']}-map-{when}.png").read_bytes() for when in ("before", "after")
+    )
+    assert exhibit["explanation"] == "gradcam" and before != after
