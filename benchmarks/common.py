@@ -54,7 +54,11 @@ class Materials:
         else:
             model = robust_models.load(name) if name in robust_models.RECIPES else self.zoo.load_model(name)
             dataset = name.split("_")[0]
-            x, y = self._fashion(rows.stop) if dataset == "fashion" else self.zoo.load_images(dataset, rows.stop)
+            x, y = (
+                self.fashion_images("t10k", rows.stop)
+                if dataset == "fashion"
+                else self.zoo.load_images(dataset, rows.stop)
+            )
             x, y = x[rows], y[rows]
         return model.to(self.device), x.to(self.device), y.long().to(self.device)
 
@@ -70,12 +74,14 @@ class Materials:
             rows = (torch.cat([model(part) for part in x.split(16)]).argmax(1) == y).nonzero()[:count, 0]
         return model, x[rows], y[rows]
 
-    def _fashion(self, count: int | None) -> tuple[Tensor, Tensor]:
+    def fashion_images(self, split: str, count: int | None = None) -> tuple[Tensor, Tensor]:
         images, labels = (
-            np.frombuffer(gzip.decompress((self.fashion / f"t10k-{name}-ubyte.gz").read_bytes()), "u1", offset=offset)
+            np.frombuffer(
+                gzip.decompress((self.fashion / f"{split}-{name}-ubyte.gz").read_bytes()), "u1", offset=offset
+            )
             for name, offset in (("images-idx3", 16), ("labels-idx1", 8))
         )
-        return torch.tensor(images).view(-1, 1, 28, 28)[:count] / 255, torch.tensor(labels)[:count]
+        return torch.tensor(images).view(-1, 1, 28, 28)[:count] / 255, torch.tensor(labels)[:count].long()
 
 
 def timed(function: Callable[..., Value], *args: object, **kwargs: object) -> tuple[Value, float]:

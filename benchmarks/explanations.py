@@ -57,7 +57,7 @@ def speed() -> None:
     row("Model", "Work", "Lowest rank correlation", "Peer s", "feint s", "Faster by", header=True)
     compared("saliency", RESNET, 100)
     model, x, y, maps = compared("gradcam", RESNET, 100)
-    flipping = quantus.PixelFlipping(features_in_step=x[0].numel() // 10 + 1, normalise=False, disable_warnings=True)
+    flipping = quantus.PixelFlipping(features_in_step=x[0].numel() // 12, normalise=False, disable_warnings=True)
 
     def with_quantus() -> None:
         # It has no insertion; deleting from the least important pixel up scores the same images.
@@ -65,7 +65,7 @@ def speed() -> None:
             arrays = x.cpu().numpy(), y.cpu().numpy(), sign * maps[:, None].cpu().numpy()
             flipping(model, *arrays, device=str(x.device), batch_size=16, softmax=True, channel_first=True)
 
-    peer_seconds = timed(with_quantus)[1]
+    peer_seconds = timed(with_quantus)[1] * 10 / 12  # it cannot cut 224 pixels into ten steps, so it takes twelve
     seconds = timed(feint.score_explanations, model, x, {"map": maps}, metrics=["deletion", "insertion"], classes=y)[1]
     row(f"{RESNET}, 100 photographs", "deletion and insertion", "", *times(peer_seconds, seconds))
 

@@ -241,7 +241,14 @@ def test_a_generator_is_trained_saved_and_searched(cli, demo_model, fashion):
     words = "attack", "demo:standard", "demo:fashion", "-a", "tremba", "--eps", 0.1, "--limit", 10, "--queries", 20
     assert cli(*words, "--generator", "g.safetensors")[0] == 0
     assert "needs a trained generator" in cli(*words)[1]
-    assert "not a generator" in cli(*words, "--generator", feint.demo.MODELS["standard"])[1]
+    assert "not a generator" in cli(*words, "--generator", feint.demo.MODELS["standard"] / "model.safetensors")[1]
+
+
+def test_a_spent_budget_still_leaves_examples_to_save(demo_model, fashion):
+    result = feint.attack(demo_model, *(part[:6] for part in fashion), "cgba", norm="l2", queries=200, grid=True)
+    saved = result.grid_distance.isfinite()
+    assert torch.equal(saved, result.has("broken")) and (result.queries + result.checks).max() <= 204
+    assert (demo_model(result.pixels / 255).argmax(1) != result.labels)[saved].all()
 
 
 def test_one_pixel_finds_the_only_pixel_that_matters():

@@ -51,7 +51,7 @@ def test_demo(cli):
     curve = [point["accuracy"] for point in stored["curve"]]
     assert curve == sorted(curve, reverse=True) and curve[-1] == stored["robust_accuracy"]
     assert sum(row["status"] == "survived" for row in rows("out")) == round(500 * stored["robust_accuracy"])
-    assert sum(path.stat().st_size for path in feint.demo.FILES.iterdir()) < 3_000_000
+    assert sum(path.stat().st_size for path in feint.demo.FILES.rglob("*")) < 3_000_000
 
 
 def test_the_command_line_agrees_with_python(cli, demo_model, fashion):
@@ -183,7 +183,7 @@ def test_the_report_in_a_browser(cli, hostile):
         page.goto(alone.as_uri())
         assert events == [alone.as_uri()]
         assert f"to {result('out')['robust_accuracy']:.1%}" in page.inner_text("#verdict")
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (2 + 3 * 12)
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (2 + 5 * 12)
         assert "<script>alert(1)<" in page.inner_text(".classes") and "cut.png" in page.inner_text("#unjudged")
         page.set_viewport_size({"width": 390, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -4,23 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feint import attacks
+    from feint import attacks, training, universals
     from feint.attacks.api import attack
     from feint.auditing.audit import audit
     from feint.comparing.compare import compare
     from feint.comparing.leak import leak
-    from feint.core.attack import Attack, setting
+    from feint.core.attack import Attack
     from feint.core.classifier import Classifier, Geometry
     from feint.core.findings import Finding
     from feint.core.norms import Norm
     from feint.core.result import Result, Status
     from feint.core.run import Run
+    from feint.core.settings import setting
     from feint.core.threat import Threat
     from feint.errors import InputError
     from feint.explaining.lens import explain
     from feint.explaining.scoring import score_explanations
+    from feint.generators.perturbers import load_perturbation
     from feint.generators.transferable import train_generator
     from feint.io.models import load_model
+    from feint.training.api import train
+    from feint.universals.api import universal
 
 __version__ = "0.2.0"
 
@@ -42,9 +46,14 @@ __all__ = [
     "explain",
     "leak",
     "load_model",
+    "load_perturbation",
     "score_explanations",
     "setting",
+    "train",
     "train_generator",
+    "training",
+    "universal",
+    "universals",
 ]
 
 # Imported on first use, so that `feint --help` does not wait for torch.
@@ -52,7 +61,8 @@ _HOMES = {
     "attacks.api": ["attack"],
     "auditing.audit": ["audit"],
     "comparing.compare": ["compare"],
-    "core.attack": ["Attack", "setting"],
+    "core.attack": ["Attack"],
+    "core.settings": ["setting"],
     "core.classifier": ["Classifier", "Geometry"],
     "core.findings": ["Finding"],
     "core.norms": ["Norm"],
@@ -64,13 +74,16 @@ _HOMES = {
     "comparing.leak": ["leak"],
     "explaining.lens": ["explain"],
     "explaining.scoring": ["score_explanations"],
+    "generators.perturbers": ["load_perturbation"],
+    "universals.api": ["universal"],
+    "training.api": ["train"],
     "io.models": ["load_model"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "attacks":
-        return import_module("feint.attacks")
+    if name in ("attacks", "training", "universals"):
+        return import_module(f"feint.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"feint.{home}"), name)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from feint.core.attack import setting
+from feint.core.settings import setting
 
 
 def query_steps(usual: int) -> Any:

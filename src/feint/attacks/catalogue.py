@@ -1,8 +1,6 @@
 """The attacks by name."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, get_type_hints
 
 from feint.attacks.decision.boundary import Boundary
 from feint.attacks.decision.cgba import CGBA
@@ -29,7 +27,7 @@ from feint.attacks.score.sparse_rs import SparseRS
 from feint.attacks.score.square import Square
 from feint.attacks.score.tremba import TREMBA
 from feint.core.attack import Attack
-from feint.errors import InputError
+from feint.core.settings import by_name
 
 _WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM, GradCAM
 _MINIMISING = DeepFool, SuperDeepFool, LBFGS, CarliniWagner, FMN, SigmaZero, JSMA
@@ -46,19 +44,4 @@ def get_attack(
     """The attack of that name, with `settings` given as text, as on a command line."""
     if isinstance(attack, Attack):
         return attack
-    known = ATTACKS | {kind.name: kind for kind in also}
-    if not isinstance(attack, str) or attack.lower() not in known:
-        raise InputError(f"Unknown attack {attack!r}; choose from {', '.join(known)}.")
-    kind = known[attack.lower()]
-    types, names = get_type_hints(kind), [field.name for field in dataclasses.fields(kind)]
-    values: dict[str, Any] = {}
-    for option, text in (settings or {}).items():
-        name = option.replace("-", "_")
-        if name not in names:
-            offered = ", ".join("--" + name.replace("_", "-") for name in names)
-            raise InputError(f"{kind.name} has no setting --{option}; it has {offered}.")
-        try:
-            values[name] = types[name](text) if types[name] in (int, float) else text
-        except ValueError:
-            values[name] = text  # the attack says what it expects
-    return kind(**values)
+    return by_name(attack, ATTACKS | {kind.name: kind for kind in also}, "attack", settings)

@@ -14,7 +14,7 @@ from feint.auditing.portfolio import SQUARE, Portfolio
 from feint.auditing.transfer import transfer
 from feint.core.access import Access
 from feint.core.aids import Aids, Donors, as_surrogates
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.chance import guarded
 from feint.core.classifier import Model, as_classifier
@@ -22,6 +22,7 @@ from feint.core.findings import Finding
 from feint.core.job import Job
 from feint.core.result import Result, Stage
 from feint.core.run import Run
+from feint.core.settings import setting
 from feint.core.threat import Threat
 from feint.core.worker import Worker
 from feint.errors import InputError

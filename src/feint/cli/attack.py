@@ -4,7 +4,6 @@ import typer
 
 from feint.cli import options
 from feint.cli.request import Request
-from feint.errors import InputError
 
 
 def command(
@@ -38,14 +37,4 @@ def command(
     from feint.attacks import get_attack
     from feint.cli.running import run
 
-    if model.startswith("--") or data.startswith("--"):
-        raise InputError("Give MODEL and DATA before the attack's own settings.")
-    run(request, get_attack(attack, _settings(context.args)))
-
-
-def _settings(words: list[str]) -> dict[str, str]:
-    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    names, values = words[::2], words[1::2]
-    if len(names) != len(values) or not all(name.startswith("--") for name in names):
-        raise InputError(f"{' '.join(words)!r} is not understood; an attack's settings are written as --steps 40.")
-    return {name.removeprefix("--"): value for name, value in zip(names, values, strict=True)}
+    run(request, get_attack(attack, options.own_settings(context.args, model, data)))

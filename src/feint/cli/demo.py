@@ -1,17 +1,27 @@
+from pathlib import Path
+
 import typer
 
 from feint.cli import options
 from feint.cli.request import Request
 
+EPS = "0,2/255,4/255,6/255,8/255"
+
 
 def command(context: typer.Context, out: options.Out = None, device: options.Device = "auto") -> None:
-    """Audit a small bundled model on 500 Fashion-MNIST images, offline."""
+    """Audit two small bundled models on 500 Fashion-MNIST images, offline."""
     from feint.auditing.audit import Audit
-    from feint.cli.running import run
+    from feint.cli.running import conclude, search
+    from feint.demo import MODELS
+    from feint.report.page import write_report
 
-    eps = "0,2/255,4/255,6/255,8/255"
-    words = ["audit", "demo:standard", "demo:fashion", "--norm", "linf", "--eps", eps]
-    run(
-        Request(command="audit", arguments=words, model=words[1], data=words[2], eps=eps, out=out, device=device),
-        Audit(),
-    )
+    def request(name: str, out: Path | None) -> Request:
+        words = ["audit", f"demo:{name}", "demo:fashion", "--norm", "linf", "--eps", EPS]
+        return Request(command="audit", arguments=words, model=words[1], data=words[2], eps=EPS, out=out, device=device)
+
+    first, *others = MODELS
+    folder, stored = search(request(first, out), Audit())
+    for name in others:
+        write_report(search(request(name, folder / f"demo-{name}"), Audit())[0])
+        stored.companions.append(f"demo-{name}")
+    conclude(folder, stored)

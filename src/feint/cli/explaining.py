@@ -28,7 +28,7 @@ def run_explain(request: Request, names: list[str], settings: Explainer, card: S
 
     lens, atlas = Lens(data.classifier, request.seed), Atlas(folder, data)
     with advancing("explain") as advance:
-        for batch in filter(len, map(atlas.readable, data.batches())):
+        for batch in data.readable(atlas.unjudged):
             with lens.on(dataclasses.replace(batch, labels=batch.targets)) as question:
                 explainers = explainers_for(question, None if names == ["all"] else names, settings, card is not None)
                 maps = {name: question.maps(explainer) for name, explainer in explainers.items()}

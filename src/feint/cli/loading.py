@@ -10,24 +10,29 @@ import feint
 from feint.cli import options
 from feint.cli.request import Request
 from feint.core.classifier import Classifier
+from feint.core.splits import split
+from feint.errors import InputError
 from feint.io import output
-from feint.io.datasets import DataSet, open_source
+from feint.io.datasets import DataSet, is_named, open_source
 from feint.io.models import load_model
 from feint.io.stored import Recipe
 from feint.io.tables import read_text
 
 
-def classifier(request: Request, model: str) -> Classifier:
-    names = (
+def class_names(request: Request) -> list[str] | None:
+    return (
         None if request.classes is None else [line.strip() for line in read_text(request.classes).strip().split("\n")]
     )
+
+
+def classifier(request: Request, model: str) -> Classifier:
     return load_model(
         model,
         weights=request.weights,
         mean=options.numbers(request.mean, "--mean"),
         std=options.numbers(request.std, "--std"),
         size=options.height_and_width(request.size),
-        class_names=names,
+        class_names=class_names(request),
         device=request.device,
         precision=request.precision,
         batch_size=request.batch_size,
@@ -48,6 +53,21 @@ def data_sets(request: Request, models: list[str]) -> dict[str, DataSet]:
         for data in found.values():
             data.aim(request.target)
     return found
+
+
+def split_data(request: Request, data: DataSet, most: int | None = None) -> tuple[DataSet, DataSet]:
+    """The images to learn from, and those to judge on."""
+    if request.test is None:
+        parts = split(len(data), options.share(request.holdout, "--holdout") or 0, request.seed, most)
+        return data.subset(parts[0]), data.subset(parts[1])
+    test = DataSet(open_source(request.test, request.root), data.classifier, most, request.seed)
+    if request.test == request.data and not (request.command == "train" and is_named(request.data, request.root)):
+        raise InputError("--test is DATA itself; judge on other images, or leave it out to hold some back.")
+    if {*map(Path.resolve, test.source.files)} & {*map(Path.resolve, data.source.files)}:
+        raise InputError("--test shares files with DATA; judge on other images, or leave it out to hold some back.")
+    if test.shape != data.shape:
+        raise InputError(f"--test has images of {tuple(test.shape)}, and DATA of {tuple(data.shape)}; give --size.")
+    return data, test
 
 
 def recipe(

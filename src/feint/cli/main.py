@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import feint
-from feint.cli import attack, audit, compare, demo, explain, generator, listing, report
+from feint.cli import attack, audit, compare, demo, explain, generator, listing, report, train, universal
 from feint.errors import InputError
 
 app = typer.Typer(
@@ -18,11 +18,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+WITH_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command("demo")(demo.command)
 app.command("audit")(audit.command)
-app.command("attack", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(attack.command)
+app.command("attack", context_settings=WITH_SETTINGS)(attack.command)
 app.command("compare")(compare.command)
 app.command("explain")(explain.command)
+app.command("universal", context_settings=WITH_SETTINGS)(universal.command)
+app.command("train", context_settings=WITH_SETTINGS)(train.command)
 app.command("generator")(generator.command)
 app.command("report")(report.command)
 app.command("list")(listing.command)

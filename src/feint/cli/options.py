@@ -25,6 +25,10 @@ Eps = Annotated[
     str | None,
     Option(help="The bound on pixels in [0, 1], as 8/255; several as 0,1/255,4/255. Without it: as small as possible."),
 ]
+DenseNorm = Annotated[str, Option(help="linf or l2.")]
+OneEps = Annotated[str, Option(help="The bound on pixels in [0, 1].")]
+Holdout = Annotated[str, Option(metavar="SHARE", help="How much of DATA is kept for judging.")]
+Test = Annotated[str | None, Option(metavar="DATA", help="Judge on this, and learn from all of the first DATA.")]
 Target = Annotated[
     str | None, Option(help="A class to aim at, by number or name; 'column' takes each image's from DATA.")
 ]
@@ -96,3 +100,14 @@ def height_and_width(text: str | None) -> tuple[int, int] | None:
     if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:[x,]([1-9]\d{0,3}))?", text.strip().lower())):
         raise InputError(f"--size takes a side such as 224, or HEIGHTxWIDTH, below 10,000, not {text!r}.")
     return int(match[1]), int(match[2] or match[1])
+
+
+def own_settings(words: list[str], *arguments: str) -> dict[str, str]:
+    """The options that the command does not know, which belong to the attack or method."""
+    if any(argument.startswith("--") for argument in arguments):
+        raise InputError("Give MODEL and DATA before the method's own settings.")
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    names, values = words[::2], words[1::2]
+    if len(names) != len(values) or not all(name.startswith("--") for name in names):
+        raise InputError(f"{' '.join(words)!r} is not understood; a method's settings are written as --steps 40.")
+    return {name.removeprefix("--"): value for name, value in zip(names, values, strict=True)}

@@ -17,6 +17,8 @@ class Request:
     queries: int | None = None
     access: Any = "gradients"
     surrogate: list[str] | None = None
+    holdout: str = "20%"
+    test: str | None = None
     out: Path | None = None
     fail_under: str | None = None
     save_images: bool = False

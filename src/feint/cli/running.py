@@ -23,13 +23,26 @@ from feint.core.worker import Worker
 from feint.errors import InputError
 from feint.io import output
 from feint.io.recorder import Recorder
-from feint.io.stored import Environment, StoredComparison, StoredFinding, StoredWork
+from feint.io.stored import Environment, StoredComparison, StoredFinding, StoredResult, StoredWork
 from feint.report.page import write_report
 from feint.report.wording import percent
 
 
 def run(request: Request, attack: Attack) -> None:
-    eps, threshold = options.numbers(request.eps, "--eps"), options.share(request.fail_under, "--fail-under")
+    threshold = options.share(request.fail_under, "--fail-under")
+    if threshold is not None and request.eps is None:
+        raise InputError("--fail-under needs --eps, the bound at which accuracy is judged.")
+    folder, stored = search(request, attack)
+    write_report(folder, console := Console(highlight=False))
+    if threshold is not None and stored.robust_accuracy < threshold:
+        console.print(
+            f"Failed: {percent(stored.robust_accuracy)} is below the required {percent(threshold)}.", style="red"
+        )
+        raise typer.Exit(1)
+
+
+def search(request: Request, attack: Attack) -> tuple[Path, StoredResult]:
+    eps = options.numbers(request.eps, "--eps")
     job = Job.of(
         attack,
         request.norm,
@@ -40,8 +53,6 @@ def run(request: Request, attack: Attack) -> None:
         others=ATTACKS.values(),
     )
     job.require(request.target is not None, checked_access(request.access))
-    if threshold is not None and eps is None:
-        raise InputError("--fail-under needs --eps, the bound at which accuracy is judged.")
     sets, surrogates = loading.data_sets(request, [request.model]), loading.other_models(request, request.surrogate)
     data, norm = sets[request.model], job.threats[0].norm.name
     job = job.aided(Aids(data.donors, as_surrogates(list(surrogates.values()))))
@@ -56,15 +67,7 @@ def run(request: Request, attack: Attack) -> None:
         for batch, result in guarded(worker, data.batches(), data.spread, allow=request.allow_chance):
             recorder.add(batch, result)
             progress.advance(task, len(result))
-    stored = recorder.finish(_environment(request, worker), time.perf_counter() - start)
-
-    console = Console(highlight=False)
-    write_report(folder, console)
-    if threshold is not None and stored.robust_accuracy < threshold:
-        console.print(
-            f"Failed: {percent(stored.robust_accuracy)} is below the required {percent(threshold)}.", style="red"
-        )
-        raise typer.Exit(1)
+    return folder, recorder.finish(_environment(request, worker), time.perf_counter() - start)
 
 
 def run_compare(request: Request, models: list[str], attacks: list[str], transfer: bool) -> None:
@@ -94,7 +97,7 @@ def run_compare(request: Request, models: list[str], attacks: list[str], transfe
     conclude(folder, stored)
 
 
-def conclude(folder: Path, stored: StoredWork) -> None:
+def conclude(folder: Path, stored: StoredWork | StoredResult) -> None:
     write_whole(folder / "result.json", stored.model_dump_json(indent=2))
     write_report(folder, Console(highlight=False))
 

@@ -21,6 +21,7 @@ from feint.core.batch import Batch
 from feint.core.chance import guarded
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.job import Job
+from feint.core.predictor import Predictor
 from feint.core.result import UNJUDGED, Result, Status
 from feint.core.worker import Worker
 from feint.errors import InputError
@@ -146,7 +147,7 @@ class _Judges:
     def __init__(self, entrants: Mapping[str, Entrant], job: Job) -> None:
         self.entrants, self.job = entrants, job
         self.counts = dict.fromkeys(entrants, (0, 0))
-        self.readers = {name: Worker(job.clean(), entrant.classifier) for name, entrant in entrants.items()}
+        self.readers = {name: Predictor(entrant.classifier, job.seed) for name, entrant in entrants.items()}
         self.maker: Worker | None = None
 
     def judge(self, source: Entrant, batch: Batch, result: Result) -> None:
@@ -158,10 +159,7 @@ class _Judges:
             examples = self.maker.process(batch).adversarial
         attacked = result.correct & result.has(Status.BROKEN, Status.SURVIVED)
         for name, entrant in self.entrants.items():
-            clean, after = (
-                self.readers[name].process(Batch(entrant.classifier.fitted(x), batch.indices)).clean_prediction
-                for x in (batch.images, examples)
-            )
+            clean, after = map(self.readers[name], (batch.images, examples))
             counted = (
                 attacked if entrant.labels is None else attacked & (clean == entrant.labels[batch.indices].to(clean))
             )

@@ -11,6 +11,7 @@ from feint.core.batch import Batch
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator, Objective
 from feint.core.execution.isolation import borrowed
+from feint.core.execution.outputs import LabelReading, Reading
 from feint.core.losses import Goal
 from feint.core.rows import occurrence, where_true
 from feint.errors import InputError
@@ -86,6 +87,22 @@ class Surrogate:
                 points, lambda logits, rows: objective(logits.to(x.device), rows), smoothing, False
             )
         return logits.to(x.device), values, gradient.to(x.device)
+
+    def refresh(self) -> None:
+        """The model's weights have been changed in place."""
+        if self._evaluator is not None:
+            self._evaluator.refresh()
+
+    @property
+    def reduced(self) -> bool:
+        """Whether bfloat16 has been found to pay."""
+        return self._evaluator is not None and self._evaluator.reduced
+
+    @property
+    def reading(self) -> Reading | LabelReading:
+        """After the first pass: how the model's output becomes logits."""
+        assert self._evaluator is not None
+        return self._evaluator.survey.reading
 
     def _ready(self, x: Tensor) -> Evaluator:
         if self._evaluator is None:

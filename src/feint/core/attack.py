@@ -1,28 +1,22 @@
 """What every attack is: settings, and a search that uses a Run."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+from typing import ClassVar
 
 from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.result import Stage
 from feint.core.run import Run
+from feint.core.settings import Settings
 from feint.core.smallest import seek_smallest
 from feint.core.threat import Threat
 from feint.errors import InputError
 
 
-def setting(default: Any, meaning: str, *, least: float = 0) -> Any:
-    """A hyper-parameter with the line that `feint list` shows for it, and its lowest value."""
-    return dataclasses.field(default=default, metadata={"meaning": meaning, "least": least})
-
-
 @dataclass(frozen=True, kw_only=True)
-class Attack:
+class Attack(Settings):
     """Subclass it as a frozen dataclass. It holds no model, so one instance serves any number of runs."""
 
-    name: ClassVar[str] = "custom"
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
     needs: ClassVar[Access] = "gradients"
     minimises: ClassVar[bool] = False
@@ -38,10 +32,6 @@ class Attack:
         """The most that it is shown."""
         return "labels" if self.needs == "labels" and not self.adapts else "gradients"
 
-    def settings(self) -> dict[str, int | float | str]:
-        """All that tells this attack from another of its kind."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
     def search(self, run: Run) -> None:
         raise NotImplementedError
 
@@ -55,20 +45,6 @@ class Attack:
     def findings(self, stages: list[Stage]) -> list[Finding]:
         """What the course of the search says about the model."""
         return []
-
-    def __post_init__(self) -> None:
-        types = get_type_hints(type(self))
-        for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), types[field.name]
-            problem = None
-            if get_origin(kind) is Literal and value not in get_args(kind):
-                problem = f"one of {', '.join(get_args(kind))}"
-            elif kind in (int, float) and not isinstance(value, int | kind):
-                problem = "a whole number" if kind is int else "a number"
-            elif kind in (int, float) and not value >= field.metadata.get("least", value):
-                problem = f"at least {field.metadata.get('least')}"
-            if problem:
-                raise InputError(f"{self.name}: {field.name} must be {problem}, not {value!r}.")
 
     def require(self, threat: Threat, targeted: bool, access: Access) -> None:
         """Refuse a job that this attack is not made for."""

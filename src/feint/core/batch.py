@@ -57,8 +57,11 @@ class Batch:
         """Without the placeholders."""
         if not any(self.errors or ()):
             return self
-        real = torch.tensor([not error for error in self.errors or ()])
-        return Batch(**{name: value[real] for name, value in vars(self).items() if isinstance(value, Tensor)})  # type: ignore[arg-type]
+        return self.take(torch.tensor([not error for error in self.errors or ()]))
+
+    def take(self, rows: Tensor) -> "Batch":
+        tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return Batch(**tensors)  # type: ignore[arg-type]
 
     def blocks(self, size: int) -> Iterator["Batch"]:
         return (self[start : start + size] for start in range(0, len(self), size))

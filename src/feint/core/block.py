@@ -1,6 +1,7 @@
 """One block of images, from the clean pass through each search to the final check."""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -90,7 +91,10 @@ class Block:
         rows, attack = where_true(self.open & ~self.broken), self.job.attack
         if len(rows) == 0:
             return []
-        ledger = self._ledger(rows, threat, self.job.stop)
+        searching = threat
+        if self.job.grid and threat.queries and self.job.stop == "smallest":  # it would leave none for rounding
+            searching = replace(threat, queries=threat.queries - min(60, threat.queries // 4))
+        ledger = self._ledger(rows, searching, self.job.stop)
         run = Run.start(ledger, self.keys[rows])
         with run.stage(attack.name):
             (attack.search if run.bounded else attack.search_smallest)(run.branch())

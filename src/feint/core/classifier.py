@@ -80,6 +80,7 @@ class Classifier(nn.Module):
         self.opaque: bool = isinstance(model, ArrayModel) or (isinstance(model, Classifier) and model.opaque)
         inner = model.access if isinstance(model, Classifier) else "scores" if self.opaque else "gradients"
         self.access: Access = least(checked_access(access), inner)
+        self.hub: str | None = None  # the MODEL that can build this architecture again without a download
         self.class_names = None if class_names is None else list(class_names)
         self.geometry, self.precision, self.batch_size = geometry, precision, batch_size
         for name, values in (("mean", mean), ("std", std)):

@@ -27,8 +27,10 @@ class Question:
     keys: Tensor
 
     def maps(self, explainer: Explainer) -> Tensor:
-        # In bfloat16 too many ReLUs fall on the other side for a gradient to keep its ranks.
-        return explainer(self.evaluator, self.images, self.classes, self.keys, True)[1]
+        # In bfloat16 too many ReLUs fall on the other side for a gradient to keep its ranks. SmoothGrad's own
+        # noise is far larger.
+        precise = explainer.method != "smoothgrad"
+        return explainer(self.evaluator, self.images, self.classes, self.keys, precise)[1]
 
     def at(self, images: Tensor) -> Self:
         return replace(self, images=images)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -70,13 +70,21 @@ class Generator(nn.Module):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        kind, purpose, weights = read_tensors(path)
-        if kind != cls.kind:
-            raise InputError(f"{path} is of the kind {kind!r}, where {cls.kind!r} is needed.")
-        with torch.device("meta"):  # a file cannot claim more memory than its own size
-            generator = cls(purpose)
-        try:
-            generator.load_state_dict(weights, assign=True)
-        except RuntimeError as error:
-            raise InputError(f"{path} is damaged: its weights do not fit a {kind}.") from error
-        return generator.eval()
+        return restore(path, cls)
+
+
+Kind = TypeVar("Kind", bound=Generator)
+
+
+def restore(path: str | Path, *kinds: type[Kind]) -> Kind:
+    name, purpose, weights = read_tensors(path)
+    known = {kind.kind: kind for kind in kinds}
+    if name not in known:
+        raise InputError(f"{path} is of the kind {name!r}, where {' or '.join(known)} is needed.")
+    with torch.device("meta"):  # a file cannot claim more memory than its own size
+        generator = known[name](purpose)
+    try:
+        generator.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        raise InputError(f"{path} is damaged: its weights do not fit a {name}.") from error
+    return generator.eval().requires_grad_(False)

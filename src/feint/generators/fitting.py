@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from feint.core.aids import Surrogate
 from feint.core.batch import Batch, as_pixels
+from feint.core.execution.evaluator import Objective
 from feint.errors import InputError
 
 Step = Callable[[Tensor, Tensor, float], None]
@@ -45,6 +47,9 @@ class Pool:
         channels, height, width = self.images.shape[1:]
         return channels, height, width
 
+    def take(self, rows: Tensor) -> "Pool":
+        return Pool(self.images[rows], self.classes[rows])
+
     def pixels(self, rows: Tensor | slice, device: torch.device) -> Tensor:
         images = self.images[rows].to(device)
         return images / 255 if images.dtype == torch.uint8 else images
@@ -60,17 +65,15 @@ def fit(step: Step, pool: Pool, steps: int, batch_size: int, device: torch.devic
         if len(order) < batch_size:
             order = torch.cat([order, *(torch.randperm(len(pool)) for _ in range(math.ceil(batch_size / len(pool))))])
         rows, order = order[:batch_size], order[batch_size:]
-        images = pool.pixels(rows, device)
-        images = shifted(images, 1 / 8)
-        step(images.flip(3) if torch.rand(()) < 0.5 else images, pool.classes[rows].to(device), number / steps)
+        step(jostled(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
         if advance is not None:
             advance(1 / steps)
 
 
-def shifted(images: Tensor, share: float) -> Tensor:
-    """Moved by up to `share` of each side, with the edge mirrored into the gap."""
-    height, width = images.shape[2:]
-    down, across = int(share * height), int(share * width)
+def jostled(images: Tensor) -> Tensor:
+    """Mirrored half the time, and moved by up to an eighth of each side, with the edge mirrored into the gap."""
+    images, (height, width) = images.flip(3) if torch.rand(()) < 0.5 else images, images.shape[2:]
+    down, across = height // 8, width // 8
     top, left = (int(torch.randint(2 * most + 1, ())) for most in (down, across))
     padded = functional.pad(images, (across, across, down, down), mode="reflect")
     return padded[:, :, top : top + height, left : left + width]
@@ -88,3 +91,13 @@ def descend(optimiser: torch.optim.Optimizer, rate: float, output: Tensor, ascen
     optimiser.zero_grad()
     output.backward(-ascent)
     optimiser.step()
+
+
+def diverse_gradients(model: Surrogate, pairs: Tensor, objective: Objective, weight: float, width: float) -> Tensor:
+    """For two versions of each image, (2, N, C, H, W). The second also gains from logits unlike the first's."""
+    first, _, gradient = model.gradients(pairs[0], objective, width)
+
+    def unlike_the_first(logits: Tensor, rows: slice) -> Tensor:
+        return objective(logits, rows) + weight * (logits - first[rows]).std(1)
+
+    return torch.stack([gradient, model.gradients(pairs[1], unlike_the_first, width)[2]])

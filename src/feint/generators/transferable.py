@@ -17,7 +17,7 @@ from feint.core.threat import Threat
 from feint.errors import InputError
 from feint.generators.autoencoder import Autoencoder
 from feint.generators.base import Purpose
-from feint.generators.fitting import Advance, Pool, descend, fit, warm_cosine
+from feint.generators.fitting import Advance, Pool, descend, diverse_gradients, fit, warm_cosine
 
 BATCH_SIZE, RATE = 4, 2e-2
 DIVERSITY = 15  # without it every code gives the same pattern, and there is nothing to search
@@ -66,13 +66,10 @@ def train_on(
             # The search will visit codes far from the image's own.
             codes = codes + 1.5 * torch.randn_like(codes[:, :, :1, :1])
             x = (images + eps * generator.decode(codes, images).unflatten(0, (2, -1))).clamp(0, 1)
-            first, _, gradient = surrogate.gradients(x[0], lambda z, rows: cross_entropy(z, goal[rows]), SMOOTHING)
-
-            def unlike_the_first(logits: Tensor, rows: slice) -> Tensor:
-                return cross_entropy(logits, goal[rows]) + DIVERSITY * (logits - first[rows]).std(1)
-
-            gradients = torch.cat([gradient, surrogate.gradients(x[1], unlike_the_first, SMOOTHING)[2]])
-            descend(optimiser, RATE * warm_cosine(done), x, unit(gradients, L2.size).view_as(x))
+            gradients = diverse_gradients(
+                surrogate, x, lambda z, rows: cross_entropy(z, goal[rows]), DIVERSITY, SMOOTHING
+            )
+            descend(optimiser, RATE * warm_cosine(done), x, unit(gradients.flatten(0, 1), L2.size).view_as(x))
 
         fit(step, pool, steps, BATCH_SIZE, device, advance)
     return generator.cpu().eval().requires_grad_(False)

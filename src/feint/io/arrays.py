@@ -65,18 +65,18 @@ def from_npz(path: Path) -> Source:
     return Source(names, loaders, [path], next(columns), next(columns), lambda i: f"Entry {i} of {path}", class_names)
 
 
-def from_torchvision(name: str, root: Path | None) -> Source:
-    """The test split, downloaded into `root` if need be; for ImageNet, the validation split."""
+def from_torchvision(name: str, root: Path | None, train: bool = False) -> Source:
+    """The test or training split, downloaded into `root` if need be; ImageNet is tested on its validation split."""
     from torchvision import datasets
 
     if root is None:
         raise InputError(f"Say where {name} is, or may be downloaded to, with --root DIR.")
     try:
         if name == "imagenet":
-            data = datasets.ImageNet(root, split="val")
+            data = datasets.ImageNet(root, split="train" if train else "val")
             paths = [Path(path) for path, _ in data.samples]
             return Source([path.name for path in paths], file_loaders(paths), paths, list(map(str, data.targets)))
-        data = getattr(datasets, NAMED_SETS[name])(root, train=False, download=True)
+        data = getattr(datasets, NAMED_SETS[name])(root, train=train, download=True)
     except (RuntimeError, OSError) as error:
         raise InputError(f"{name} is not in {root} and could not be fetched: {first_line(error)}.") from error
     images, labels = np.asarray(data.data), [str(int(label)) for label in data.targets]

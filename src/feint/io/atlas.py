@@ -10,7 +10,7 @@ from feint.core.batch import Batch
 from feint.core.files import write_whole
 from feint.io.datasets import DataSet
 from feint.io.output import csv_text
-from feint.io.pictures import overlay, printable, save_picture
+from feint.io.pictures import add_strip, overlay, save_picture
 from feint.io.stored import Strip, Unjudged
 
 SHOWN = 16
@@ -27,13 +27,6 @@ class Atlas:
         self._rows = {index: row for row, index in enumerate(data.indices)}
         self._classes: dict[int, int] = {}
 
-    def readable(self, batch: Batch) -> Batch:
-        """Notes the images that could not be read, and gives the others."""
-        for index, error in zip(batch.indices.tolist(), batch.errors or (), strict=False):
-            if error:
-                self.unjudged.append(Unjudged(name=printable(self.data.source.names[index]), cause=error))
-        return batch.readable()
-
     def add(self, batch: Batch, classes: Tensor, maps: Mapping[str, Tensor]) -> None:
         indices = batch.indices.tolist()
         self._classes.update(zip(indices, classes.tolist(), strict=True))
@@ -47,14 +40,8 @@ class Atlas:
             for method, picture in pictures.items():
                 save_picture(picture, self.folder / method / f"{self.data.file_stem(index)}.png", None)
             if len(self.gallery) < SHOWN:
-                self.show(index, self.data.class_name(self._classes[index]), {"image": image} | pictures)
-
-    def show(self, index: int, caption: str, pictures: Mapping[str, Tensor]) -> None:
-        strip = Strip(caption=f"Image {printable(self.data.source.names[index])}: {caption}", pictures=[])
-        for number, (name, picture) in enumerate(pictures.items()):
-            strip.pictures.append((name, f"{len(self.gallery)}-{number}.png"))
-            save_picture(picture, self.folder / "gallery" / strip.pictures[-1][1])
-        self.gallery.append(strip)
+                caption = f"Image {self.data.name(index)}: {self.data.class_name(self._classes[index])}"
+                add_strip(self.folder, self.gallery, caption, {"image": image} | pictures)
 
     def finish(self) -> None:
         for array in self.arrays.values():
@@ -63,5 +50,5 @@ class Atlas:
         for index in self.data.indices:
             number = self._classes.get(index)
             name = "" if number is None else self.data.class_name(number)
-            rows.append([index, printable(self.data.source.names[index]), number, name])
+            rows.append([index, self.data.name(index), number, name])
         write_whole(self.folder / "images.csv", csv_text(rows))

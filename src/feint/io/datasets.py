@@ -1,5 +1,6 @@
 """Every DATA that the command line takes, as a stream of batches for one model."""
 
+import copy
 import hashlib
 import itertools
 import random
@@ -24,17 +25,23 @@ from feint.io.classes import UNKNOWN, ClassMap
 from feint.io.images import UnreadableImage, is_image
 from feint.io.models import input_channels
 from feint.io.sources import Loader, Source
+from feint.io.stored import Unjudged
 
 UNREADABLE = "the file could not be read"
 FORMS = f"a folder, an image, a labels .csv, an .npz, demo:fashion or one of {', '.join(arrays.NAMED_SETS)}"
 
 
-def open_source(spec: str, root: Path | None = None) -> Source:
+def is_named(spec: str, root: Path | None) -> bool:
+    return spec in arrays.NAMED_SETS and (root is not None or not Path(spec).exists())
+
+
+def open_source(spec: str, root: Path | None = None, train: bool = False) -> Source:
+    """`train` takes the training split of a data set that is given by name."""
     path = Path(spec)
     if spec.startswith("demo:") and spec[5:] in demo.DATA:
         return arrays.from_npz(demo.DATA[spec[5:]])
-    if spec in arrays.NAMED_SETS and (root is not None or not path.exists()):
-        return arrays.from_torchvision(spec, root)
+    if is_named(spec, root):
+        return arrays.from_torchvision(spec, root, train)
     if (path / "labels.csv").is_file() and not folders.has_class_folders(path):
         return tables.from_table(path / "labels.csv")
     if path.is_dir():
@@ -60,8 +67,8 @@ class DataSet:
         count = len(source.names)
         self.indices = sorted(random.Random(seed).sample(range(count), min(count, limit or count)))
         self._channels = input_channels(classifier)
-        self._shape = self._first_image.shape
-        self._channels = self._shape[0]
+        self.shape = self._first_image.shape
+        self._channels = self.shape[0]
         self._classes = ClassMap(classifier.class_names, self._count_classes)
         self.labels = None if source.labels is None else self._numbers(source.labels)
         self.targets: Tensor | None = None
@@ -72,6 +79,23 @@ class DataSet:
     @property
     def class_names(self) -> Sequence[str] | None:
         return self._classes.names or self.source.class_names
+
+    def subset(self, places: Sequence[int]) -> "DataSet":
+        part = copy.copy(self)
+        part.indices = [self.indices[place] for place in places]
+        return part
+
+    def readable(self, unjudged: list[Unjudged]) -> Iterator[Batch]:
+        """The images that can be read. The others are added to `unjudged`."""
+        for batch in self.batches():
+            pairs = zip(batch.indices.tolist(), batch.errors or (), strict=True)
+            unjudged += [Unjudged(name=self.name(index), cause=error) for index, error in pairs if error]
+            if len(real := batch.readable()):
+                yield real
+
+    def name(self, index: int) -> str:
+        """A file name may hold bytes that are no text."""
+        return self.source.names[index].encode(errors="backslashreplace").decode()
 
     def class_name(self, number: int) -> str:
         names = self.class_names or ()
@@ -105,7 +129,7 @@ class DataSet:
     def batches(self, indices: Sequence[int] | None = None) -> Iterator[Batch]:
         """The next block is decoded while the caller works on this one."""
         indices = self.indices if indices is None else indices
-        size, loaders = block_size(self._shape.numel(), self.classifier.device), self.source.loaders(indices)
+        size, loaders = block_size(self.shape.numel(), self.classifier.device), self.source.loaders(indices)
         pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
         try:
             ahead = self._start(pool, loaders, size)
@@ -141,15 +165,15 @@ class DataSet:
 
     def _batch(self, indices: Sequence[int], loaded: list[Tensor | str]) -> Batch:
         for index, image in zip(indices, loaded, strict=True):
-            if isinstance(image, Tensor) and image.shape != self._shape:
-                sizes = [f"{shape[1]}x{shape[2]}" for shape in (image.shape, self._shape)]
+            if isinstance(image, Tensor) and image.shape != self.shape:
+                sizes = [f"{shape[1]}x{shape[2]}" for shape in (image.shape, self.shape)]
                 raise InputError(
                     f"{self.source.names[index]} is {sizes[0]} but the first image is {sizes[1]}; "
                     "give the model's input size with --size."
                 )
         rows = torch.tensor(indices)
         return Batch(
-            torch.stack([image if isinstance(image, Tensor) else torch.zeros(self._shape) for image in loaded]),
+            torch.stack([image if isinstance(image, Tensor) else torch.zeros(self.shape) for image in loaded]),
             rows,
             None if self.labels is None else self.labels[rows],
             None if self.targets is None else self.targets[rows],

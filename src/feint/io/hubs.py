@@ -105,3 +105,7 @@ def from_hugging_face(repository: str, weights: Path | None) -> Classifier:
     names = [name for _, name in sorted(model.config.id2label.items())]
     has_names = len(names) > 1 and not names[0].startswith("LABEL_")
     return Classifier(model, mean=mean, std=std, class_names=names if has_names else None, geometry=geometry)
+
+
+# Given a weights file, these build the architecture with no download.
+REBUILDERS = {"timm": from_timm, "torchvision": from_torchvision}

@@ -16,9 +16,10 @@ from feint.errors import InputError, first_line
 from feint.io import hubs
 from feint.io.checkpoints import put_weights, read_weights, tensors_only
 from feint.io.onnx import OnnxFunction
+from feint.io.trained import load_trained
 
-HUBS = {"timm": hubs.from_timm, "torchvision": hubs.from_torchvision, "hf": hubs.from_hugging_face}
-FORMS = "timm:NAME, torchvision:NAME, hf:REPO, file.py:factory, file.pt2, file.onnx or demo:standard"
+HUBS = hubs.REBUILDERS | {"hf": hubs.from_hugging_face}
+FORMS = "timm:NAME, torchvision:NAME, hf:REPO, file.py:name, file.pt2, file.onnx, a trained folder or demo:standard"
 
 
 def load_model(
@@ -60,6 +61,7 @@ def load_model(
         batch_size=batch_size or found.batch_size,
         access=least(checked_access(access), found.access),
     )
+    classifier.hub = spec if spec.partition(":")[0] in hubs.REBUILDERS else found.hub
     for module in classifier.modules():
         module.training = False
     return classifier.to(device)
@@ -79,9 +81,9 @@ def _load(spec: str, weights: Path | None, device: torch.device) -> Classifier:
         with tensors_only():
             return HUBS[scheme](name, weights)
     if scheme == "demo" and name in demo.MODELS:
-        model, weights = demo.network(), weights or demo.MODELS[name]
-        put_weights(model, read_weights(weights), weights)
-        return Classifier(model, class_names=demo.CLASSES, geometry=Geometry(1, (28, 28), (28, 28)))
+        return load_trained(demo.MODELS[name], weights, device)
+    if Path(spec).is_dir():
+        return load_trained(Path(spec), weights, device)
     if spec.lower().endswith((".pt2", ".onnx")) and weights is not None:
         raise InputError(f"A {Path(spec).suffix} file carries its own weights; leave out --weights.")
     if spec.lower().endswith(".onnx"):

@@ -1,11 +1,13 @@
 """The pictures in an output folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from feint.io.images import to_image
+from feint.io.stored import Strip
 
 LARGEST_SIDE = 320
 
@@ -36,6 +38,8 @@ def overlay(image: Tensor, attribution: Tensor) -> Tensor:
     return colours.lerp(image.float().cpu().mean(0), 0.55 - 0.35 * heat)
 
 
-def printable(name: str) -> str:
-    """A file name may hold bytes that are no text."""
-    return name.encode(errors="backslashreplace").decode()
+def add_strip(folder: Path, gallery: list[Strip], caption: str, pictures: Mapping[str, Tensor]) -> None:
+    strip = Strip(caption=caption, pictures=[(name, f"{len(gallery)}-{n}.png") for n, name in enumerate(pictures)])
+    for name, file in strip.pictures:
+        save_picture(pictures[name], folder / "gallery" / file)
+    gallery.append(strip)

@@ -17,7 +17,7 @@ from feint.io import summary
 from feint.io.datasets import DataSet
 from feint.io.images import read_image, to_image
 from feint.io.output import claim, csv_text
-from feint.io.pictures import magnified, overlay, printable, save_picture
+from feint.io.pictures import magnified, overlay, save_picture
 from feint.io.stored import Environment, Exhibit, Recipe, StoredResult
 
 EXHIBITS = 12
@@ -48,7 +48,7 @@ class Recorder:
 
     def finish(self, environment: Environment, seconds: float) -> StoredResult:
         result = Result.join(self._parts)
-        names = [printable(self.data.source.names[index]) for index in self.data.indices]
+        names = [self.data.name(index) for index in self.data.indices]
         own = {
             "recipe": self.recipe,
             "labelled": self.data.labels is not None,
@@ -82,7 +82,7 @@ class Recorder:
         self._gallery.append(
             Exhibit(
                 index=index,
-                name=printable(self.data.source.names[index]),
+                name=self.data.name(index),
                 label=label,
                 prediction=self.data.class_name(int(result.prediction[row])),
                 distance=float(result.distance[row]),

@@ -12,6 +12,8 @@ from feint.core.access import Access
 from feint.core.result import UNJUDGED
 from feint.errors import InputError, first_line
 from feint.explaining.scoring import Standing
+from feint.training.course import Move
+from feint.universals.judging import Verdict
 
 FORMAT_VERSION = 1
 
@@ -19,7 +21,7 @@ FORMAT_VERSION = 1
 class Recipe(BaseModel):
     """All that decides the outcome. Two runs with equal recipes are the same run."""
 
-    command: Literal["audit", "attack", "compare", "explain"]
+    command: Literal["audit", "attack", "compare", "explain", "universal", "train"]
     model: str
     model_sha256: str
     data: str
@@ -129,6 +131,7 @@ class StoredResult(Claim):
     environment: Environment
     access: Access = "gradients"  # as the attack had it
     mean_queries: float | None = None  # over the broken images
+    companions: list[str] = []  # folders inside this one, with audits of other models to show beside it
 
     @property
     def not_judged(self) -> int:
@@ -164,7 +167,42 @@ class StoredExplanation(StoredWork):
     leak: Leak | None
 
 
-KINDS: dict[str, type[StoredResult | StoredWork]] = {"compare": StoredComparison, "explain": StoredExplanation}
+class StoredUniversal(StoredWork):
+    """`images` were judged on. The first verdict is the attacked model's."""
+
+    fitted_on: int | None  # None for one that was applied from a file
+    seconds: float | None
+    per_image: bool
+    target: int | None
+    verdicts: list[Verdict]
+    class_names: dict[int, str]
+    gallery: list[Strip]
+    unjudged: list[Unjudged]
+
+
+class Accuracies(BaseModel):
+    clean_accuracy: float
+    robust_accuracy: float
+    interval: tuple[float, float]
+
+
+class StoredTraining(StoredWork):
+    """`images` were held out and audited."""
+
+    trained_on: int
+    before: Accuracies
+    after: Accuracies
+    history: list[Move]
+    seconds: float
+    unjudged: list[Unjudged]
+
+
+KINDS: dict[str, type[StoredResult | StoredWork]] = {
+    "compare": StoredComparison,
+    "explain": StoredExplanation,
+    "universal": StoredUniversal,
+    "train": StoredTraining,
+}
 
 
 def read_result(folder: Path) -> StoredResult | StoredWork:

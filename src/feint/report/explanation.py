@@ -1,9 +1,9 @@
 """The sheet of `feint explain`."""
 
 from feint.explaining.scoring import table
-from feint.io.stored import StoredExplanation, Unjudged
+from feint.io.stored import StoredExplanation
 from feint.report import wording
-from feint.report.sheet import Section, Sheet
+from feint.report.sheet import Section, Sheet, unjudged_sections
 
 
 def explanation_sheet(result: StoredExplanation) -> Sheet:
@@ -29,8 +29,3 @@ def explanation_sheet(result: StoredExplanation) -> Sheet:
         sections.append(Section("What the explanation gives away, as means per image", note, leak.table()))
     sections.append(Section("Pictures", "In a map, brighter is more evidence for the class.", strips=result.gallery))
     return Sheet(headline, [], sections + unjudged_sections(result.unjudged))
-
-
-def unjudged_sections(unjudged: list[Unjudged]) -> list[Section]:
-    rows = [[image.name, image.cause] for image in unjudged[:100]]
-    return [Section(f"Images left out: {len(unjudged):,}", table=[["image", "cause"], *rows])] if unjudged else []

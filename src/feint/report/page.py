@@ -7,16 +7,29 @@ from typing import Any
 
 from rich.console import Console
 
-from feint.io.stored import StoredComparison, StoredExplanation, StoredResult, read_result
+from feint.io.stored import (
+    StoredComparison,
+    StoredExplanation,
+    StoredResult,
+    StoredTraining,
+    StoredUniversal,
+    read_result,
+)
 from feint.report import plots, wording
 from feint.report.comparison import print_comparison, write_comparison
 from feint.report.explanation import explanation_sheet
 from feint.report.html import inline, render
 from feint.report.sheet import Sheet, print_sheet, write_sheet
 from feint.report.terminal import plain, print_summary
+from feint.report.training import training_sheet
+from feint.report.universal import universal_sheet
 
 CLASSES_SHOWN = 30
-SHEETS: dict[type, Callable[[Any], Sheet]] = {StoredExplanation: explanation_sheet}
+SHEETS: dict[type, Callable[[Any], Sheet]] = {
+    StoredExplanation: explanation_sheet,
+    StoredUniversal: universal_sheet,
+    StoredTraining: training_sheet,
+}
 
 
 def write_report(folder: Path, console: Console | None = None) -> Path:
@@ -24,7 +37,7 @@ def write_report(folder: Path, console: Console | None = None) -> Path:
     result = read_result(folder)
     if isinstance(result, StoredResult):
         _write_run(folder, result)
-        summarise = partial(print_summary, result=result)
+        summarise = partial(print_summary, result=result, companions=_companions(folder, result))
     elif isinstance(result, StoredComparison):
         write_comparison(folder, result)
         summarise = partial(print_comparison, result=result)
@@ -37,8 +50,14 @@ def write_report(folder: Path, console: Console | None = None) -> Path:
     return folder / "report.html"
 
 
+def _companions(folder: Path, result: StoredResult) -> list[StoredResult]:
+    found = (read_result(folder / Path(name).name) for name in result.companions)
+    return [other for other in found if isinstance(other, StoredResult)]
+
+
 def _write_run(folder: Path, result: StoredResult) -> None:
     weakest_first = sorted(result.classes, key=lambda c: (c.robust / c.images, -c.images, c.label))
+    beside = [result, *_companions(folder, result)]
     render(
         folder,
         "report.html",
@@ -46,6 +65,8 @@ def _write_run(folder: Path, result: StoredResult) -> None:
         verdict=wording.verdict(result),
         threat=wording.threat(result.recipe),
         facts=wording.facts(result),
+        side_by_side=wording.side_by_side(beside) if result.companions else None,
+        curves=inline("image/svg+xml", plots.accuracy_curves(beside)) if result.companions else None,
         classes=weakest_first[:CLASSES_SHOWN],
         other_classes=weakest_first[CLASSES_SHOWN:],
         accuracy_curve=inline("image/svg+xml", plots.accuracy_curve(result)),

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. They hold numbers and attacks' names, never users' text."""
+"""The report's charts, as SVG. Any text in them is drawn as outlines."""
 
 import io
 import itertools
@@ -11,6 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from feint.comparing.tables import Score
 from feint.io.stored import StoredResult
 from feint.report.wording import NORM_NAMES, format_eps
+from feint.training.course import Move
 
 INK, ACCENT, GRID = "#44505f", "#2458c6", "#e4e8ee"
 
@@ -54,9 +55,51 @@ def success_curves(scores: list[Score]) -> bytes:
         axes.step([*queries, end], [*shares, shares[-1]], where="post", label=score.attack)
     axes.set(xscale="log", xlabel="Queries per image", ylabel="Broken", ylim=(0, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_position((0.14, 0.16, 0.82, 0.78 - 0.06 * -(-len(scores) // 3)))
-    axes.legend(frameon=False, fontsize=9, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
+    _legend(axes, len(scores))
     return _svg(figure)
+
+
+def training_curves(history: list[Move], attacker: str) -> bytes:
+    figure, axes = _canvas()
+    times = [move.epoch + 0.5 * (move.by == "attacker") for move in history]
+    axes.plot(times, [move.accuracy for move in history], color=INK, label="clean")
+    axes.plot(
+        times, [move.attacked for move in history], color=ACCENT, marker="o", markersize=4, label=f"under {attacker}"
+    )
+    axes.set(xlabel="Epoch", ylabel="Accuracy", ylim=(0, 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, 2)
+    return _svg(figure)
+
+
+def rho_curve(history: list[Move]) -> bytes:
+    figure, axes = _canvas()
+    axes.plot(*zip(*((move.epoch, move.rho_adv) for move in history), strict=True), color=ACCENT, marker="o")
+    axes.set(xlabel="Epoch", ylabel="rho_adv by DeepFool", ylim=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(figure)
+
+
+def accuracy_curves(results: list[StoredResult]) -> bytes:
+    figure, axes = _canvas()
+    for result in results:
+        eps, accuracy = zip(*((point.eps, point.accuracy) for point in result.curve), strict=True)
+        axes.plot(eps, accuracy, marker="o", markersize=4, label=result.recipe.model.replace("$", ""))
+    axes.set_xticks(eps, map(format_eps, eps))
+    axes.set(
+        xlabel=f"Size of the perturbation ({NORM_NAMES.get(results[0].recipe.norm, '')})",
+        ylabel="Accuracy",
+        ylim=(0, 1),
+    )
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, len(results))
+    return _svg(figure)
+
+
+def _legend(axes: Axes, entries: int) -> None:
+    axes.set_position((0.14, 0.16, 0.82, 0.78 - 0.06 * -(-entries // 3)))
+    axes.legend(frameon=False, fontsize=9, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
 
 
 def _canvas() -> tuple[Figure, Axes]:

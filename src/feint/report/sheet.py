@@ -9,7 +9,7 @@ from rich.table import Table as Grid
 
 from feint.core.text import Table
 from feint.errors import InputError
-from feint.io.stored import StoredWork, Strip
+from feint.io.stored import StoredWork, Strip, Unjudged
 from feint.report.html import inline, render
 from feint.report.terminal import plain, print_warnings
 
@@ -28,6 +28,11 @@ class Sheet:
     headline: str
     facts: list[tuple[str, str]]
     sections: list[Section]
+
+
+def unjudged_sections(unjudged: list[Unjudged]) -> list[Section]:
+    rows = [[image.name, image.cause] for image in unjudged[:100]]
+    return [Section(f"Images left out: {len(unjudged):,}", table=[["image", "cause"], *rows])] if unjudged else []
 
 
 def write_sheet(folder: Path, result: StoredWork, sheet: Sheet) -> None:

@@ -18,7 +18,7 @@ def print_warnings(console: Console, warnings: list[StoredFinding]) -> None:
         console.print(plain(f"Warning ({finding.code}): {finding.cause} {finding.remedy}", "yellow"))
 
 
-def print_summary(console: Console, result: StoredResult) -> None:
+def print_summary(console: Console, result: StoredResult, companions: list[StoredResult]) -> None:
     console.print(plain(wording.verdict(result), "bold"))
     console.print()
     facts = Table(box=None, show_header=False, padding=(0, 2))
@@ -36,6 +36,9 @@ def print_summary(console: Console, result: StoredResult) -> None:
             curve.add_row(wording.format_eps(point.eps), wording.percent(point.accuracy), interval)
         console.print()
         console.print(curve)
+    for other in companions:
+        console.print()
+        console.print(plain(f"{other.recipe.model}: {wording.verdict(other)}", "bold"))
     console.print()
     print_warnings(console, result.warnings)
     for image in result.unjudged[:5]:

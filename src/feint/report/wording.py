@@ -68,3 +68,12 @@ def facts(result: StoredResult) -> list[tuple[str, str]]:
         rows.append(("Saved as 8-bit PNG", f"{result.saved_images:,} of {result.statuses['broken']:,}"))
     rows.append(("Passes", f"{result.forward_passes + result.backward_passes:,} in {result.seconds:.1f} s"))
     return rows
+
+
+def side_by_side(results: list[StoredResult]) -> list[list[str]]:
+    """Accuracy by eps, for audits that share their bounds."""
+    header = ["model", *(format_eps(point.eps) for point in results[0].curve)]
+    return [
+        header,
+        *([result.recipe.model, *(percent(point.accuracy) for point in result.curve)] for result in results),
+    ]

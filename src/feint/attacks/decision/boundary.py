@@ -2,9 +2,9 @@ import math
 from dataclasses import dataclass
 
 from feint.attacks.decision.walk import Walk, towards_image
-from feint.core.attack import setting
 from feint.core.rows import where_true
 from feint.core.run import Run, State
+from feint.core.settings import setting
 
 TRIALS = 4
 

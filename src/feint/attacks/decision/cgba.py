@@ -6,10 +6,10 @@ from torch import Tensor
 
 from feint.attacks.decision.walk import Walk, bisect, boundary_normal, rounds, towards_image
 from feint.attacks.frequencies import lowest
-from feint.core.attack import setting
 from feint.core.norms import L2, unit
 from feint.core.rows import choose, dot, per_row
 from feint.core.run import Run, State
+from feint.core.settings import setting
 
 BISECTIONS = 5
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from feint.attacks.decision.walk import Walk, towards_image
-from feint.core.attack import setting
 from feint.core.rows import where_true
 from feint.core.run import Run, State
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

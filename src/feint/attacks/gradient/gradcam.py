@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.rows import places
 from feint.core.run import Run
-from feint.errors import InputError
+from feint.core.settings import setting
 from feint.explaining.methods import Explainer, Method
 
 
@@ -19,18 +19,13 @@ class GradCAM(Attack):
     name = "gradcam"
     norms = ("linf",)
 
-    sign: int = setting(1, "S: 1 takes the evidence for the class, -1 that against it, 0 a random region", least=-1)
-    share: float = setting(0.2, "of the pixels that may change")
+    sign: int = setting(
+        1, "S: 1 takes the evidence for the class, -1 that against it, 0 a random region", least=-1, most=1
+    )
+    share: float = setting(0.2, "of the pixels that may change", most=1)
     steps: int = setting(20, "gradient steps", least=1)
     step_size: float = setting(0.1, "as a share of eps")
     explanation: Method = setting("auto", "the map; auto is Grad-CAM where the model has feature maps")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.sign > 1 or not 0 < self.share <= 1:
-            raise InputError(
-                f"gradcam: sign must be 1, -1 or 0, and share in (0, 1], not {self.sign} and {self.share}."
-            )
 
     def search(self, run: Run) -> None:
         maps = run.explained(run.images, Explainer(self.explanation, signed=True))[1]

@@ -2,10 +2,11 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.losses import LossName
 from feint.core.norms import L1, unit
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 from dataclasses import dataclass
 
 from feint.attacks.gradient.bim import BIM
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.losses import LossName
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

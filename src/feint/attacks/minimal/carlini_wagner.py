@@ -5,9 +5,10 @@ import torch
 from feint.attacks.minimal.deepfool import DeepFool
 from feint.attacks.minimal.rivals import nearest_rival
 from feint.attacks.schedules import adam, cosine
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.rows import per_row
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

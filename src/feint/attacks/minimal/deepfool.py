@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from feint.attacks.minimal.rivals import nearest_rival
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.norms import usable
 from feint.core.rows import per_row
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

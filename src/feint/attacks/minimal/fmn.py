@@ -5,10 +5,11 @@ from torch import Tensor
 
 from feint.attacks.minimal.rivals import linear_distances, nearest_rival
 from feint.attacks.schedules import cosine, fading
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.norms import L0
 from feint.core.rows import per_row
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.losses import Goal, margin
 from feint.core.rows import pick
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,12 @@ from torch.nn.functional import softplus
 
 from feint.attacks.minimal.deepfool import DeepFool
 from feint.attacks.minimal.rivals import nearest_rival
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.losses import margin
 from feint.core.norms import usable
 from feint.core.rows import choose, dot, per_row
 from feint.core.run import Run, State
+from feint.core.settings import setting
 
 MEMORY = 4
 

@@ -3,10 +3,11 @@ from dataclasses import dataclass
 import torch
 
 from feint.attacks.schedules import adam, cosine
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.norms import LINF, unit
 from feint.core.rows import per_row
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,12 @@ import torch
 
 from feint.attacks.minimal.deepfool import DeepFool, to_boundary
 from feint.attacks.minimal.rivals import nearest_rival
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.finishing import tighten
 from feint.core.norms import usable
 from feint.core.rows import dot, per_row
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,9 @@ from torch.nn import functional
 from feint.attacks.budget import query_steps
 from feint.attacks.population.evolution import BREADTH, Optimiser, evolve
 from feint.attacks.population.optimisers import Cuckoo, Genetic, GreyWolf, Salp
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.run import Run, State
+from feint.core.settings import setting
 from feint.errors import InputError
 from feint.explaining.methods import Explainer, Method
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from feint.attacks.budget import query_steps
 from feint.attacks.frequencies import lowest, to_pixels
 from feint.attacks.score.incumbent import Incumbent
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.run import Run
+from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,11 @@ from torch.nn.functional import normalize
 
 from feint.attacks.budget import query_steps
 from feint.attacks.score.incumbent import Incumbent
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.norms import LINF
 from feint.core.rows import choose, per_row
 from feint.core.run import Run, State
+from feint.core.settings import setting
 
 # The paper halves the window's area at these shares of the budget.
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)

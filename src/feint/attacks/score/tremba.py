@@ -10,9 +10,10 @@ from torch import Tensor
 from feint.attacks.budget import query_steps
 from feint.attacks.score.incumbent import Incumbent
 from feint.core.access import Access
-from feint.core.attack import Attack, setting
+from feint.core.attack import Attack
 from feint.core.random import to_normal
 from feint.core.run import Run
+from feint.core.settings import setting
 from feint.core.threat import Threat
 from feint.errors import InputError
 from feint.generators.autoencoder import Autoencoder

@@ -186,6 +186,12 @@ class Evaluator:
         """`work` on as many rows at a time as suit passes of this kind: `scores` or `gradients`."""
         return self._map(kind, lambda rows, _: work(rows), count, precise)
 
+    def refresh(self) -> None:
+        """The model's weights have been changed in place."""
+        for path in set(self._paths.values()):
+            if path.weights is not None:
+                path.weights.refresh()
+
     def _detour(self) -> Path:
         if self.detour is None:
             self.detour = self._choose_detour()

@@ -26,9 +26,14 @@ class FastWeights:
     def __init__(self, anatomy: Anatomy, reduced: bool, fine: bool = False) -> None:
         self.reduced, self.first = reduced, id(anatomy.layers[0].weight)
         # bfloat16 would round a logit of 10 to the nearest 0.06, and cannot hold a `fine` change to a pixel.
-        wide = {id(anatomy.layers[-1].weight), self.first if fine else None}
+        self._wide = {id(anatomy.layers[-1].weight), self.first if fine else None}
+        self._originals = anatomy.layers
+        self.refresh()
+
+    def refresh(self) -> None:
         self.layers = {
-            id(layer.weight): _prepare(layer, reduced and id(layer.weight) not in wide) for layer in anatomy.layers
+            id(layer.weight): _prepare(layer, self.reduced and id(layer.weight) not in self._wide)
+            for layer in self._originals
         }
 
 

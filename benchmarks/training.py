@@ -1,0 +1,66 @@
+"""Adversarial training on Fashion-MNIST at linf 0.1: an epoch beside ART's, and what ten minutes give.
+
+python benchmarks/training.py SHARED [--parts epoch sturdy]
+"""
+
+import copy
+
+import torch
+from art.defences.trainer import AdversarialTrainerMadryPGD
+from art.estimators.classification import PyTorchClassifier
+from common import Materials, parser, row, timed
+
+import feint
+from feint.networks import Blueprint, Network
+from feint.training import PGD
+
+EPS = 0.1
+
+
+def epoch() -> None:
+    x, y = materials.fashion_images("train", 6400)
+    row("Network", "ART s", "feint s", "Faster by", header=True)
+    for name in ("lenet", "resnet"):
+        network = Network(Blueprint(name, (1, 28, 28), 10)).to(materials.device)
+        theirs = copy.deepcopy(network)
+        wrapped = PyTorchClassifier(
+            theirs,
+            torch.nn.CrossEntropyLoss(),
+            (1, 28, 28),
+            10,
+            torch.optim.Adam(theirs.parameters()),
+            clip_values=(0, 1),
+        )
+        trainer = AdversarialTrainerMadryPGD(
+            wrapped, nb_epochs=1, batch_size=128, eps=EPS, eps_step=EPS / 4, max_iter=7
+        )
+        trainer.trainer.attacks[0].set_params(batch_size=128)  # its default of 32 is slower
+        # feint keeps 256 of the images back to watch, and the time to attack them is in its epoch.
+        peer_seconds = timed(trainer.fit, x[256:].numpy(), y[256:].numpy())[1]
+        trained = feint.train(network, x, y, PGD(steps=7, reach=7 / 4), eps=EPS, epochs=1, test=(x[:2], y[:2]))
+        seconds = trained.history[-1].seconds
+        row(name, f"{peer_seconds:.1f}", f"{seconds:.1f}", f"{peer_seconds / seconds:.1f}x")
+
+
+def sturdy() -> None:
+    x, y = materials.fashion_images("train")
+    test, method = materials.fashion_images("t10k", 1000), PGD(steps=2)
+    trained, seconds = timed(feint.train, "new:resnet", x, y, method, eps=EPS, epochs=arguments.epochs, test=test)
+    row("Epochs", "Seconds, with the audits", "Clean", "Audited", header=True)
+    row(
+        arguments.epochs,
+        f"{seconds:.0f}",
+        f"{trained.after.clean_accuracy:.1%}",
+        f"{trained.after.robust_accuracy:.1%}",
+    )
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("--parts", nargs="+", choices=["epoch", "sturdy"], default=["epoch", "sturdy"])
+    options.add_argument("--epochs", type=int, default=20)
+    arguments = options.parse_args()
+    materials = Materials(arguments)
+    for part in arguments.parts:
+        {"epoch": epoch, "sturdy": sturdy}[part]()
+        print()

@@ -1,0 +1,134 @@
+"""Carrying out `feint universal`."""
+
+import hashlib
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from feint.cli import loading, options
+from feint.cli.progress import advancing
+from feint.cli.request import Request
+from feint.cli.running import conclude
+from feint.core.classifier import Classifier
+from feint.core.files import write_whole
+from feint.generators.perturbers import Perturber, load_perturbation
+from feint.io import output
+from feint.io.datasets import DataSet
+from feint.io.pictures import add_strip, magnified, save_picture
+from feint.io.stored import Recipe, StoredUniversal, Strip, Unjudged
+from feint.universals import Method
+from feint.universals.api import fit_universal, universal_threat
+from feint.universals.judging import Jury
+
+SHOWN = 12
+
+
+def run_universal(request: Request, method: Method, transfer: list[str] | None) -> None:
+    threat = universal_threat(request.norm, options.number(request.eps or "", "--eps"))
+    sets, others = loading.data_sets(request, [request.model]), loading.other_models(request, transfer)
+    data = sets[request.model]
+    learning, judging = loading.split_data(request, data)
+    settings = method.settings() | {"judged_on": judging.fingerprint()[:16]}
+    recipe = loading.recipe(
+        request,
+        sets,
+        norm=threat.norm.name,
+        eps=(threat.eps or 0,),
+        attack=method.name,
+        settings=settings,
+        others=others,
+    )
+    folder, start, target = loading.free_folder(request, recipe), time.perf_counter(), data.one_target()
+    unjudged: list[Unjudged] = []
+    with advancing(method.name) as advance:
+        found = fit_universal(
+            data.classifier, learning.readable(unjudged), method, threat, target, request.seed, advance
+        )
+    output.claim(folder, recipe)
+    found.save(folder)
+    _judge(
+        request,
+        recipe,
+        folder,
+        found.perturber,
+        judging,
+        others,
+        unjudged,
+        found.fitted_on,
+        time.perf_counter() - start,
+    )
+
+
+def run_apply(request: Request, file: Path, transfer: list[str] | None) -> None:
+    perturber = load_perturbation(file)
+    sets, others = loading.data_sets(request, [request.model]), loading.other_models(request, transfer)
+    data, purpose = sets[request.model], perturber.purpose
+    perturber.perturb(torch.zeros(1, *data.shape))  # refuses another size before the folder is made
+    settings = {"applied": hashlib.sha256(file.read_bytes()).hexdigest()[:16]}
+    recipe = loading.recipe(
+        request, sets, norm=purpose.norm, eps=(purpose.eps,), attack=purpose.method, settings=settings, others=others
+    )
+    output.claim(folder := loading.free_folder(request, recipe), recipe)
+    _judge(request, recipe, folder, perturber, data, others, [], None, None)
+
+
+def _judge(
+    request: Request,
+    recipe: Recipe,
+    folder: Path,
+    perturber: Perturber,
+    data: DataSet,
+    others: dict[str, Classifier],
+    unjudged: list[Unjudged],
+    fitted_on: int | None,
+    seconds: float | None,
+) -> None:
+    jury = Jury({request.model: data.classifier} | others, perturber.purpose, request.seed)
+    gallery: list[Strip] = []
+    if not perturber.is_per_image:
+        picture, factor = magnified(perturber.sample(1, request.seed)[0])
+        add_strip(folder, gallery, f"The perturbation × {factor:.3g}", {"": picture})
+        save_picture(picture, folder / "perturbation.png", None)
+    rows: list[list[object]] = [["index", "name", "label", "clean_prediction", "prediction"]]
+    with advancing("judging") as advance:
+        for batch in data.readable(unjudged):
+            perturbed = perturber.perturb(batch.images, request.seed)
+            if request.save_images:  # what is judged is what is saved
+                perturbed = _on_grid(batch.images, perturbed)
+            before, after, _ = jury.hear(batch, perturbed).tolist()
+            for row, index in enumerate(batch.indices.tolist()):
+                was, now = data.class_name(before[row]), data.class_name(after[row])
+                rows.append(
+                    [index, data.name(index), None if batch.labels is None else int(batch.labels[row]), was, now]
+                )
+                if request.save_images:
+                    save_picture(perturbed[row], folder / "adversarial" / f"{data.file_stem(index)}.png", None)
+                if len(gallery) <= SHOWN and was != now:
+                    pictures = {was.split(",")[0]: batch.images[row], f"→ {now.split(',')[0]}": perturbed[row]}
+                    add_strip(folder, gallery, f"Image {data.name(index)}", pictures)
+            advance(len(batch) / len(data))
+    write_whole(folder / "images.csv", output.csv_text(rows))
+    verdicts, target = jury.verdicts(), perturber.purpose.target
+    named = {number for verdict in verdicts for number, _ in verdict.destinations} | {target or 0}
+    stored = StoredUniversal(
+        recipe=recipe,
+        images=verdicts[0].images,
+        fitted_on=fitted_on,
+        seconds=seconds,
+        per_image=perturber.is_per_image,
+        target=target,
+        verdicts=verdicts,
+        class_names={number: data.class_name(number) for number in named},
+        gallery=gallery,
+        unjudged=unjudged,
+        **loading.origin(request, data.classifier),
+    )
+    conclude(folder, stored)
+
+
+def _on_grid(images: Tensor, perturbed: Tensor) -> Tensor:
+    """Each change is cut to whole levels, which cannot take it past the bound."""
+    change = 255 * (perturbed - images)
+    return ((255 * images).round() + (change + 1e-3 * change.sign()).trunc()).clamp(0, 255) / 255

@@ -1,0 +1,56 @@
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from feint.cli import options
+from feint.cli.request import Request
+
+
+def command(
+    context: typer.Context,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="Any MODEL to fine-tune, or new:lenet, new:mlp, new:cnn, new:nin or new:resnet."
+        ),
+    ],
+    data: options.Data,
+    method: Annotated[
+        str, Option("--method", "-m", help="standard, fgsm, fast, pgd, trades, deepfool or cat-and-mouse.")
+    ] = "pgd",
+    norm: options.DenseNorm = "linf",
+    eps: options.OneEps = "8/255",
+    epochs: Annotated[int | None, Option(help="Default: 10, or 5 for deepfool and cat-and-mouse.")] = None,
+    batch: Annotated[int, Option(help="Images per training step.")] = 128,
+    rate: Annotated[
+        float | None, Option(help="The highest learning rate. Default: 3e-4, or more for a new network.")
+    ] = None,
+    augment: Annotated[bool, Option("--augment", help="Shift and mirror the training images.")] = False,
+    holdout: options.Holdout = "10%",
+    test: options.Test = None,
+    out: options.Out = None,
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+    root: options.Root = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    classes: options.Classes = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+) -> None:
+    """Train a model and audit it before and after. The method's own settings follow, as in --steps 7."""
+    request = Request.of("train", locals())
+    from feint.cli.training import run_train
+    from feint.core.settings import by_name
+    from feint.training import METHODS
+    from feint.training.api import Plan
+
+    objective = by_name(method, METHODS, "method", options.own_settings(context.args, model, data))
+    bound = options.number(eps, "--eps")
+    plan = Plan.of(
+        objective, norm, bound, model=model, epochs=epochs, batch=batch, rate=rate, augment=augment, seed=seed
+    )
+    run_train(request, plan)

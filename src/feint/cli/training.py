@@ -1,0 +1,92 @@
+"""Carrying out `feint train`."""
+
+import dataclasses
+import re
+import time
+
+import torch
+from torch import nn
+
+from feint.cli import loading, options
+from feint.cli.progress import advancing
+from feint.cli.request import Request
+from feint.cli.running import conclude
+from feint.core.classifier import Classifier, Geometry, choose_device
+from feint.core.result import Result
+from feint.errors import InputError
+from feint.io import output
+from feint.io.classes import NUMBER, UNKNOWN
+from feint.io.datasets import DataSet, is_named, open_source
+from feint.io.sources import Source
+from feint.io.stored import Accuracies, StoredFinding, StoredTraining, Unjudged
+from feint.training.api import MOST_AUDITED, NEW, Plan, carry_out, launch, new_network
+
+
+def run_train(request: Request, plan: Plan) -> None:
+    if request.test is None and is_named(request.data, request.root):
+        request = dataclasses.replace(request, test=request.data)
+    source = open_source(request.data, request.root, train=True)
+    if source.labels is None:
+        raise InputError(f"Training needs labels, and {request.data} has none.")
+    model = _new(request, source) if request.model.startswith(NEW) else loading.classifier(request, request.model)
+    data = DataSet(source, model, request.limit, request.seed)
+    model.class_names = None if data.class_names is None else list(data.class_names)
+    learning, judging = loading.split_data(request, data, MOST_AUDITED)
+    if judging.labels is None:
+        raise InputError(f"The audit needs labels, and {request.test} has none.")
+    settings = plan.objective.settings() | {name: float(value) for name, value in vars(plan.schedule).items()}
+    settings |= {"judged_on": judging.fingerprint()[:16]}
+    threat = {"norm": plan.threat.norm.name, "eps": (plan.threat.eps or 0,)}
+    recipe = loading.recipe(request, {request.model: data}, **threat, attack=plan.objective.name, settings=settings)  # type: ignore[arg-type]
+    folder, start = loading.free_folder(request, recipe), time.perf_counter()
+    if (state := launch()).is_main_process:
+        output.claim(folder, recipe)
+    state.wait_for_everyone()
+
+    unjudged: list[Unjudged] = []
+    with advancing(plan.objective.name) as advance:
+        trained = carry_out(model, learning.readable(unjudged), judging.batches, plan, folder, advance)
+    if trained.before is None or trained.after is None:
+        return
+    stored = StoredTraining(
+        recipe=recipe,
+        images=len(trained.after),
+        trained_on=trained.trained_on,
+        before=_accuracies(trained.before),
+        after=_accuracies(trained.after),
+        history=trained.history,
+        seconds=time.perf_counter() - start,
+        unjudged=unjudged,
+        warnings=[StoredFinding(**vars(finding)) for finding in (*trained.warnings, *trained.after.warnings)],
+        **loading.origin(request, trained.model),
+    )
+    conclude(folder, stored)
+
+
+def _accuracies(audit: Result) -> Accuracies:
+    return Accuracies(
+        clean_accuracy=audit.clean_accuracy, robust_accuracy=audit.robust_accuracy, interval=audit.interval
+    )
+
+
+def _new(request: Request, source: Source) -> Classifier:
+    """A network for the data's classes, at the size of its first image unless --size says otherwise."""
+    if request.weights is not None:
+        raise InputError("A new network starts from random weights; leave out --weights.")
+    labels, names = set(source.labels or ()), loading.class_names(request) or source.class_names
+    if names is None and not all(map(NUMBER.fullmatch, labels)):
+        names = sorted(labels)
+    count = len(names) if names else 1 + max(int(re.split("[.,]", label)[0]) for label in labels)
+    if not 2 <= count <= UNKNOWN:
+        raise InputError(f"A new network can have from 2 to {UNKNOWN:,} classes, but the labels make {count:,}.")
+    stand_in = Classifier(nn.Identity(), class_names=names or list(map(str, range(count))))
+    channels, height, width = DataSet(source, stand_in).shape
+    size = options.height_and_width(request.size) or (height, width)
+    return Classifier(
+        new_network(request.model, torch.Size([channels, *size]), count, request.seed),
+        mean=options.numbers(request.mean, "--mean"),
+        std=options.numbers(request.std, "--std"),
+        class_names=names,
+        geometry=Geometry(channels, size, size),
+        precision=request.precision,
+    ).to(choose_device(request.device))

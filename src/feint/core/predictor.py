@@ -1,0 +1,25 @@
+"""Asking an unmodified model for its answers."""
+
+import torch
+from torch import Tensor
+
+from feint.core.classifier import Classifier
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.isolation import borrowed
+from feint.core.losses import is_valid
+
+
+class Predictor:
+    """Takes images that were prepared for any model."""
+
+    def __init__(self, classifier: Classifier, seed: int = 0) -> None:
+        self.classifier, self.seed = classifier, seed
+        self.evaluator: Evaluator | None = None
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """The classes; -1 where the model gave none."""
+        with borrowed(self.classifier, self.seed):
+            x = self.classifier.fitted(images.to(self.classifier.device))
+            evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, x)
+            logits = evaluator.clean(x, 0)
+            return torch.where(is_valid(logits), evaluator.prediction(logits), -1).to(images.device)

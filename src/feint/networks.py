@@ -1,0 +1,101 @@
+"""Small networks to train from scratch. A stored model names one of these, so their layers must not change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from feint.errors import InputError
+
+Layers = list[nn.Module]
+WIDEST = 8  # feature maps are pooled down to this side before a dense layer reads them
+
+
+def _unit(before: int, after: int, stride: int = 1, side: int = 3, activation: type[nn.Module] = nn.ReLU) -> Layers:
+    return [nn.Conv2d(before, after, side, stride, side // 2, bias=False), nn.BatchNorm2d(after), activation()]
+
+
+class _Block(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(*_unit(width, width, activation=nn.SiLU), *_unit(width, width)[:2])
+        nn.init.zeros_(self.get_parameter("4.weight"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.silu(x + super().forward(x))
+
+
+class _Centre(nn.Module):
+    """Stands in for batch norm: without either, brightness is slow to learn."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x - 0.5
+
+
+def _lenet(channels: int) -> tuple[Layers, list[int]]:
+    return [_Centre(), nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)], [500]
+
+
+def _cnn(channels: int) -> tuple[Layers, list[int]]:
+    return [*_unit(channels, 16), nn.MaxPool2d(2), *_unit(16, 32), nn.MaxPool2d(2)], [64]
+
+
+def _nin(channels: int) -> tuple[Layers, list[int]]:
+    def stage(before: int, width: int, side: int) -> Layers:
+        return [*_unit(before, width, side=side), *_unit(width, width, side=1), *_unit(width, width, side=1)]
+
+    return [
+        *stage(channels, 48, 5),
+        nn.MaxPool2d(2),
+        *stage(48, 96, 5),
+        nn.AvgPool2d(2),
+        *stage(96, 96, 3),
+        nn.AdaptiveAvgPool2d(1),
+    ], []
+
+
+def _resnet(channels: int) -> tuple[Layers, list[int]]:
+    def down(before: int, after: int, side: int = 3) -> Layers:
+        return _unit(before, after, 2, side, nn.SiLU)
+
+    return [*down(channels, 32, 5), _Block(32), *down(32, 64), _Block(64)], [256]
+
+
+# For a number of channels: the layers on the image, and the widths of the hidden dense layers after them.
+BODIES: dict[str, Callable[[int], tuple[Layers, list[int]]]] = {
+    "lenet": _lenet,
+    "mlp": lambda channels: ([_Centre()], [500, 150]),
+    "cnn": _cnn,
+    "nin": _nin,
+    "resnet": _resnet,
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`shape` is (C, H, W)."""
+
+    name: str
+    shape: tuple[int, int, int]
+    classes: int
+
+
+class Network(nn.Sequential):
+    def __init__(self, blueprint: Blueprint) -> None:
+        if blueprint.name not in BODIES:
+            raise InputError(f"Unknown network {blueprint.name!r}; choose from {', '.join(BODIES)}.")
+        layers, widths = BODIES[blueprint.name](blueprint.shape[0])
+        try:
+            features = nn.Sequential(*layers).eval()(torch.zeros(1, *blueprint.shape))
+        except RuntimeError as error:
+            raise InputError(f"Images of {blueprint.shape} are too small for {blueprint.name}.") from error
+        widest = WIDEST**2 if blueprint.name == "mlp" else WIDEST
+        if max(features.shape[2:]) > widest:
+            layers.append(nn.AdaptiveAvgPool2d((min(widest, features.shape[2]), min(widest, features.shape[3]))))
+            features = layers[-1](features)
+        layers.append(nn.Flatten())
+        for before, after in zip([features.numel(), *widths], [*widths, blueprint.classes], strict=True):
+            layers += [nn.Linear(before, after), nn.ReLU()]
+        super().__init__(*layers[:-1])
+        self.train()
+        self.blueprint = blueprint

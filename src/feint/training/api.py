@@ -1,0 +1,190 @@
+"""`feint.train`."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from feint.auditing.audit import Audit
+from feint.core.batch import Batch
+from feint.core.classifier import Classifier, Model, as_classifier, choose_device
+from feint.core.execution.isolation import seeded
+from feint.core.findings import Finding
+from feint.core.job import Job
+from feint.core.norms import L2, LINF, get_norm
+from feint.core.result import Result
+from feint.core.settings import by_name
+from feint.core.splits import held_out, split
+from feint.core.threat import Threat
+from feint.core.worker import Worker
+from feint.errors import InputError
+from feint.generators.fitting import Advance, Pool
+from feint.networks import Blueprint, Network
+from feint.training import METHODS, Objective, checkpoint, export
+from feint.training.course import Course, Move
+from feint.training.loop import Loop, Schedule
+
+NEW = "new:"
+MOST_AUDITED, MOST_WATCHED = 1000, 256
+TUNING_RATE, FRESH_RATE = 3e-4, 4e-3
+UNNORMALISED_RATES = {"new:lenet": 1e-3, "new:mlp": 5e-4}  # without batch norm, a higher rate kills their ReLUs
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`before` and `after` are audits on held-out images. Under a launcher only the first process has them."""
+
+    model: Classifier
+    history: list[Move]
+    warnings: list[Finding]
+    trained_on: int
+    before: Result | None
+    after: Result | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    objective: Objective
+    threat: Threat
+    schedule: Schedule
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        objective: Objective,
+        norm: str,
+        eps: float,
+        *,
+        model: object,
+        epochs: int | None,
+        batch: int,
+        rate: float | None,
+        augment: bool,
+        seed: int,
+    ) -> "Plan":
+        threat = Threat(get_norm(norm), eps)
+        if threat.norm not in (LINF, L2) or not eps:
+            raise InputError("Training needs the norm linf or l2, and an eps above 0 for its audit.")
+        fresh = isinstance(model, str) and model.startswith(NEW)
+        if fresh and objective.name == "deepfool":
+            raise InputError("deepfool fine-tunes a model that is trained already; train one with standard first.")
+        usual_rate = (UNNORMALISED_RATES.get(str(model), FRESH_RATE) if fresh else TUNING_RATE) * objective.rate_share
+        epochs, rate = objective.usual_epochs if epochs is None else epochs, usual_rate if rate is None else rate
+        return cls(objective, threat, Schedule(epochs, batch, rate, augment), seed)
+
+
+def new_network(spec: str, shape: torch.Size, classes: int, seed: int) -> Network:
+    with seeded(seed, torch.device("cpu")):
+        return Network(Blueprint(spec.removeprefix(NEW), (shape[0], shape[1], shape[2]), max(2, classes)))
+
+
+def launch() -> Accelerator:
+    """This process's part in the run. Under a launcher, the processes find each other here."""
+    return Accelerator(device_placement=False, cpu=choose_device().type == "cpu")
+
+
+def carry_out(
+    original: Classifier,
+    learning: Iterable[Batch],
+    judging: Callable[[], Iterable[Batch]],
+    plan: Plan,
+    folder: Path | None,
+    advance: Advance | None = None,
+) -> Trained:
+    if original.access != "gradients" or not list(original.parameters()):
+        raise InputError("Training needs a PyTorch model with weights.")
+    accelerator, pool = launch(), Pool.of(learning, _unlabelled)
+    device = accelerator.device if accelerator.num_processes > 1 else original.device
+    kept, watched = map(torch.tensor, split(len(pool), 0.05, plan.seed, MOST_WATCHED))
+    if len(kept) < 2 * accelerator.num_processes:
+        raise InputError(f"There are too few images to train on: {len(kept)}.")
+    with torch.inference_mode(False), torch.enable_grad():
+        classifier = _trainable(original, device)
+        sample = pool.pixels(watched, device), pool.classes[watched].to(device)
+        course = Course(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
+        course.view.require(pool.pixels(slice(2), device), int(pool.classes.max()))
+        identity = _identity(classifier, pool, plan)
+        if folder is not None:
+            export.check_free(folder, identity)
+            folder.mkdir(parents=True, exist_ok=True)
+        Loop(accelerator, course, plan.objective, plan.schedule).run(folder, identity, advance)
+    classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
+    classifier.zero_grad()
+    classifier.to(memory_format=torch.contiguous_format)
+    if not accelerator.is_main_process:
+        return Trained(classifier, course.history, course.findings, len(kept), None, None)
+    if folder is not None:
+        course.findings += export.write_model(folder, classifier, pool.pixels(slice(2), device), identity)
+    job = Job(Audit(), (plan.threat,), "first", plan.seed)
+    before, after = (
+        Result.join([part.without_images() for _, part in Worker(job, model).results(judging())])
+        for model in (original, classifier)
+    )
+    if folder is not None:
+        (folder / checkpoint.NAME).unlink()
+    return Trained(classifier, course.history, course.findings, len(kept), before, after)
+
+
+def _unlabelled(images: torch.Tensor) -> torch.Tensor:
+    raise InputError("Training needs labels.")
+
+
+def _trainable(original: Classifier, device: torch.device) -> Classifier:
+    """A copy. Weights that the user froze stay frozen, unless all are."""
+    classifier = copy.deepcopy(original).to(device)
+    if classifier.dtype != torch.float64:
+        classifier.float()
+    if not any(weight.requires_grad for weight in classifier.parameters()):
+        classifier.requires_grad_()
+    if isinstance(classifier.model, Network) or classifier.hub:  # a user's own code may view its features flat
+        classifier.to(memory_format=torch.channels_last)
+    for module in classifier.modules():
+        module.training = False
+    return classifier
+
+
+def _identity(classifier: Classifier, pool: Pool, plan: Plan) -> str:
+    digest = hashlib.sha256(repr(plan).encode())
+    for tensor in (*classifier.state_dict().values(), *classifier.buffers(), pool.images, pool.classes):
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def train(
+    model: Model | str,
+    images: Any,
+    labels: Any,
+    method: str | Objective = "pgd",
+    *,
+    norm: str = "linf",
+    eps: float = 8 / 255,
+    epochs: int | None = None,
+    batch: int = 128,
+    rate: float | None = None,
+    augment: bool = False,
+    test: Any = None,
+    holdout: float = 0.1,
+    out: str | Path | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> Trained:
+    """Train a copy of the model, or a network such as "new:lenet". docs/training.md describes each argument."""
+    objective = method if isinstance(method, Objective) else by_name(method, METHODS, "method")
+    if isinstance(model, str) and not model.startswith(NEW):
+        raise InputError(f"{model!r} is no new network, such as 'new:lenet'; open a MODEL with feint.load_model.")
+    plan = Plan.of(objective, norm, eps, model=model, epochs=epochs, batch=batch, rate=rate, augment=augment, seed=seed)
+    whole = Batch.of(images, labels)
+    learning, judging = held_out(whole, test, holdout, seed, MOST_AUDITED)
+    if whole.labels is None or judging.labels is None:
+        raise InputError("Training needs labels, and so does its test: give test=(images, labels).")
+    if isinstance(model, str):
+        network = new_network(model, whole.images.shape[1:], int(whole.labels.max()) + 1, seed)
+        model = network.to(choose_device(device or "auto"))
+    classifier = as_classifier(model, device)
+    return carry_out(classifier, learning.blocks(4096), lambda: [judging], plan, None if out is None else Path(out))

@@ -1,0 +1,94 @@
+"""The state of a training run, as the objectives see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from feint.core.aids import Surrogate
+from feint.core.classifier import Classifier
+from feint.core.execution.evaluator import Objective
+from feint.core.findings import Finding
+from feint.core.losses import Goal, cross_entropy
+from feint.core.norms import Norm
+from feint.generators.fitting import Pool
+
+WARM_UP = 0.1  # the share of the run over which eps grows to its full size
+
+
+@dataclass(frozen=True)
+class Move:
+    """The model on the watched images, after an epoch or a turn of the attacker. Epoch 0 is the start.
+
+    `attacked` is the accuracy under PGD-10, or under the game's newest perturbation.
+    """
+
+    epoch: int
+    by: str  # "defender" or "attacker"
+    loss: float | None
+    accuracy: float
+    attacked: float
+    rho_adv: float | None = None
+    seconds: float = 0.0
+
+
+@dataclass
+class Course:
+    """`memory` holds what an objective must find again after a restart."""
+
+    classifier: Classifier
+    norm: Norm
+    eps: float
+    pool: Pool
+    watched: tuple[Tensor, Tensor]  # images and labels that are neither trained nor audited on
+    seed: int
+    history: list[Move] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    memory: dict[str, Tensor] = field(default_factory=dict)
+    done: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.view = Surrogate(self.classifier)
+        self.forward: Callable[[Tensor], Tensor] = self.classifier
+
+    @property
+    def radius(self) -> float:
+        return self.eps * min(1, 0.2 + self.done / WARM_UP)
+
+    def perturbed(
+        self,
+        x: Tensor,
+        objective: Objective,
+        steps: int,
+        step_size: float,
+        *,
+        start: float = 1.0,
+        eps: float | None = None,
+    ) -> Tensor:
+        """PGD on the fast path, with every step taken. `step_size` and the random `start` are shares of eps."""
+        bound = x.new_full((len(x), 1, 1, 1), self.radius if eps is None else eps)
+        point = (
+            self.norm.project(x, x + self.norm.sample(torch.rand_like(x).clamp_min_(1e-7), start * bound), bound)
+            if start
+            else x
+        )
+        self.view.refresh()
+        for _ in range(steps):
+            ascent = self.norm.ascent(self.view.gradients(point, objective)[2])
+            point = self.norm.project(x, point.addcmul(ascent, bound, value=step_size), bound)
+        return point
+
+    def accuracy(self, x: Tensor) -> float:
+        """On a version of the watched images."""
+        self.view.refresh()
+        return float((self.view.scores(x, precise=True).argmax(1) == self.watched[1]).float().mean())
+
+    def accuracy_under(self, steps: int, step_size: float) -> float:
+        x, y = self.watched
+        return self.accuracy(self.perturbed(x, away_from(y), steps, step_size, eps=self.eps))
+
+
+def away_from(labels: Tensor) -> Objective:
+    goal = Goal.plain(labels)
+    return lambda logits, rows: cross_entropy(logits, goal[rows])

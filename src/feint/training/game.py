@@ -1,0 +1,49 @@
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from feint.core.settings import setting
+from feint.generators.base import Purpose
+from feint.training.course import Course, Move
+from feint.training.objectives import Objective, mixed_loss
+from feint.universals import METHODS
+
+SAMPLES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class CatAndMouse(Objective):
+    """Fit a generator against the model, train an epoch against it, and repeat (Hayes and Danezis, 2018).
+
+    Training draws on the generators of all the turns so far. The attacker has the last move.
+    """
+
+    name = "cat-and-mouse"
+    usual_epochs = 5
+
+    generator: Literal["uan", "nag", "gap", "sga", "uap"] = setting("uan", "the attacker's method")
+    steps: int = setting(300, "batches that each generator learns from", least=1)
+    clean: float = setting(0.5, "the weight of the clean loss", most=1)
+
+    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+        known = course.memory["perturbations"].to(x)
+        return mixed_loss(course, x, (x + known[torch.randint(len(known), (len(x),))]).clamp_(0, 1), y, self.clean)
+
+    def review(self, course: Course, epoch: int) -> Move:
+        accuracy = course.accuracy(course.watched[0])
+        return Move(epoch, "defender", None, accuracy, self._under_newest(course) if epoch else accuracy)
+
+    def respond(self, course: Course) -> Move:
+        course.view.refresh()
+        purpose = Purpose(self.generator, course.pool.shape, course.norm.name, course.eps)
+        samples = METHODS[self.generator](steps=self.steps).fit(course.view, course.pool, purpose).sample(SAMPLES)
+        course.memory["perturbations"] = torch.cat(
+            [samples, course.memory.get("perturbations", samples[:0]).to(samples)]
+        )
+        return replace(course.history[-1], by="attacker", loss=None, attacked=self._under_newest(course))
+
+    def _under_newest(self, course: Course) -> float:
+        images = course.watched[0]
+        return course.accuracy((images + course.memory["perturbations"][0].to(images)).clamp_(0, 1))

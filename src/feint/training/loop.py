@@ -1,0 +1,117 @@
+"""The one training loop, on Accelerate."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast
+from torch import Tensor
+
+from feint.core.execution.isolation import seeded
+from feint.core.execution.outputs import as_table
+from feint.errors import InputError
+from feint.generators.fitting import Advance, jostled, warm_cosine
+from feint.training.checkpoint import read_checkpoint, write_checkpoint
+from feint.training.course import Course, Move
+from feint.training.objectives import Objective
+
+WEIGHT_DECAY = 0.05
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """AdamW, with a rate that warms up and then falls along a cosine. `batch` is for all the processes together."""
+
+    epochs: int
+    batch: int
+    rate: float
+    augment: bool
+
+    def __post_init__(self) -> None:
+        if self.epochs < 1 or self.batch < 2 or not 0 < self.rate < math.inf:
+            raise InputError("Training needs at least 1 epoch, a batch of at least 2, and a rate above 0.")
+
+
+class Loop:
+    """Each epoch's randomness follows from the seed and its number, so a resumed run ends as an unbroken one would."""
+
+    def __init__(self, accelerator: Accelerator, course: Course, objective: Objective, schedule: Schedule) -> None:
+        self.accelerator, self.course, self.objective, self.schedule = accelerator, course, objective, schedule
+        classifier = course.classifier
+        weights = [weight for weight in classifier.parameters() if weight.requires_grad]
+        groups = [
+            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": WEIGHT_DECAY},
+            {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
+        ]
+        self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
+        course.forward = self._forward
+
+    def run(self, folder: Path | None, identity: str, advance: Advance | None) -> None:
+        course, device = self.course, self.course.classifier.device
+        with seeded(course.seed, device):
+            for precise in (False, True):  # the fast path is chosen now, whether or not the run is resumed
+                course.view.scores(course.watched[0][:2], precise)
+            self.objective.prepare(course)
+        if folder is not None:
+            read_checkpoint(folder, identity, course, self.optimiser)
+        first = course.history[-1].epoch + 1 if course.history else 0
+        if advance is not None:
+            advance(max(0, first - 1) / self.schedule.epochs)
+        for epoch in range(first, self.schedule.epochs + 1):
+            start = time.perf_counter()
+            loss = self._epoch(epoch, advance) if epoch else None
+            # Every process must take the same decisions, so each reviews the first one's model with the same seed.
+            with seeded(course.seed + epoch, device):
+                move = self.objective.review(course, epoch)
+                course.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
+                self._note(self.objective.respond(course), start)
+            if folder is not None and self.accelerator.is_main_process:
+                write_checkpoint(folder, identity, course, self.optimiser)
+
+    def _note(self, move: Move | None, start: float) -> None:
+        if move is not None:
+            spent = time.perf_counter() - start - self.course.history[-1].seconds
+            self.course.history.append(replace(move, seconds=spent))
+
+    def _epoch(self, epoch: int, advance: Advance | None) -> float:
+        course, schedule, accelerator = self.course, self.schedule, self.accelerator
+        device, seed = course.classifier.device, course.seed * 1_000_003 + epoch
+        order = torch.randperm(len(course.pool), generator=torch.Generator().manual_seed(seed))
+        # Equal parts, so that none is left with a single image, on which batch norm fails.
+        batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
+        total = torch.zeros((), device=device)
+        self._set_training(True)
+        with seeded(seed * 1009 + accelerator.process_index, device):
+            for number, rows in enumerate(batches):
+                course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
+                rows = rows[accelerator.process_index :: accelerator.num_processes]
+                x, y = course.pool.pixels(rows, device), course.pool.classes[rows].to(device)
+                loss = self.objective.loss(course, jostled(x) if schedule.augment else x, y)
+                for group in self.optimiser.param_groups:
+                    group["lr"] = schedule.rate * warm_cosine(course.done)
+                self._stepper.zero_grad()
+                accelerator.backward(loss)
+                self._stepper.step()
+                total += loss.detach()
+                if advance is not None:
+                    advance(1 / len(batches) / schedule.epochs)
+        self._set_training(False)
+        if accelerator.num_processes > 1:
+            broadcast(list(course.classifier.buffers()))
+        if not math.isfinite(mean := float(accelerator.reduce(total, "mean")) / len(batches)):
+            raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower rate.")
+        return mean
+
+    def _forward(self, x: Tensor) -> Tensor:
+        own_choice = self.course.view.reduced and self.accelerator.mixed_precision == "no"
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=own_choice):
+            scores = self._model(x)
+        return self.course.view.reading.logits(as_table(scores, len(x)))
+
+    def _set_training(self, training: bool) -> None:
+        for module in self._model.modules():  # exported models forbid `train()`
+            module.training = training

@@ -1,0 +1,87 @@
+"""The methods that change the perturbation's pixels directly."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from feint.core.aids import Surrogate
+from feint.core.losses import Goal, cross_entropy, margin
+from feint.core.norms import L2, get_norm
+from feint.core.rows import per_row
+from feint.core.settings import setting
+from feint.generators.base import Purpose
+from feint.generators.fitting import Step, warm_cosine
+from feint.generators.perturbers import Pattern, Perturber, tile_of, tiled
+from feint.universals.method import Method, unfooled
+
+
+def _moved(pattern: Pattern, delta: Tensor, change: Tensor) -> Tensor:
+    """`delta + change`, brought back inside the bound."""
+    return Pattern(pattern.purpose, delta + change)(delta)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UAP(Method):
+    """Add up DeepFool's steps for the images that are not yet fooled (Moosavi-Dezfooli et al., 2017).
+
+    The paper takes one image at a time to the boundary. This takes one step for each image of a batch.
+    """
+
+    name = "uap"
+
+    smoothing: float = setting(0.0, "the width of the smoothed backward pass at first; it fades to 0")
+    overshoot: float = setting(0.02, "how far past the boundary to aim, as a share of the step")
+
+    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
+        pattern = Pattern(purpose).to(model.classifier.device)
+
+        def step(images: Tensor, classes: Tensor, done: float) -> None:
+            goal, x = Goal.plain(classes, purpose.target), (images + pattern.perturbation).clamp_(0, 1)
+            _, margins, gradient = model.gradients(x, lambda z, rows: margin(z, goal[rows]), self.width(done))
+            lengths = (margins.clamp(max=0).neg() / L2.size(gradient).square()).nan_to_num(0, 0, 0)
+            change = (per_row(lengths, x) * gradient).sum(0).float() * (1 + self.overshoot)
+            pattern.perturbation = _moved(pattern, pattern.perturbation, change)
+
+        return pattern, step
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGA(Method):
+    """Stochastic gradient aggregation: one step along the summed gradients of several small ones (Liu et al., 2023)."""
+
+    name = "sga"
+
+    inner: int = setting(3, "small steps per large one", least=1)
+    step_size: float = setting(0.3, "at first, as a share of eps")
+    momentum: float = setting(0.8, "how much of the earlier sums is kept")
+    reach: float = setting(9.0, "the cross-entropy at which an image is left alone")
+
+    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
+        pattern, norm = Pattern(purpose).to(model.classifier.device), get_norm(purpose.norm)
+        inner, total, count = pattern.perturbation, torch.zeros_like(pattern.perturbation), 0
+
+        def step(images: Tensor, classes: Tensor, done: float) -> None:
+            nonlocal inner, total, count
+            goal, size = Goal.plain(classes, purpose.target), self.step_size * purpose.eps * warm_cosine(done)
+
+            def objective(logits: Tensor, rows: slice) -> Tensor:
+                return unfooled(cross_entropy(logits, goal[rows]), self.reach)
+
+            gradients = model.gradients((images + inner).clamp_(0, 1), objective, self.width(done))[2]
+            gradient = _shared_by_tiles(gradients.sum(0).float(), purpose)
+            total, count = total + gradient, count + 1
+            inner = _moved(pattern, inner, size * norm.ascent(gradient[None])[0])
+            if count % self.inner == 0 or count == self.steps:
+                inner = pattern.perturbation = _moved(pattern, pattern.perturbation, size * norm.ascent(total[None])[0])
+                total = self.momentum * total
+
+        return pattern, step
+
+
+def _shared_by_tiles(gradient: Tensor, purpose: Purpose) -> Tensor:
+    """Each pixel gets the sum over its places in all the tiles."""
+    (_, rows, columns), (_, height, width) = tile_of(purpose.shape), purpose.shape
+    padded = functional.pad(gradient, (0, -width % columns, 0, -height % rows))
+    return tiled(padded.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).sum((1, 3))[None], purpose.shape)[0]

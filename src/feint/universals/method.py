@@ -1,0 +1,55 @@
+"""What the universal methods share."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.core.aids import Surrogate
+from feint.core.losses import Goal
+from feint.core.settings import Settings, setting
+from feint.generators.base import Purpose
+from feint.generators.fitting import Advance, Pool, Step, fit
+from feint.generators.perturbers import Pattern, Perturber
+
+CANDIDATES, TRIAL_IMAGES = 8, 16  # the latter in batches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(Settings):
+    steps: int = setting(1000, "batches to learn from", least=1)
+    batch: int = setting(0, "images per batch; 0 takes from 8 to 64, by their size")
+    smoothing: float = setting(0.2, "the width of the smoothed backward pass at first; it fades to 0")
+
+    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
+        """What is to be fitted, and the step that fits it."""
+        raise NotImplementedError
+
+    def fit(self, model: Surrogate, pool: Pool, purpose: Purpose, advance: Advance | None = None) -> Perturber:
+        with torch.enable_grad():
+            perturber, step = self.begin(model, purpose)
+            fit(step, pool, self.steps, self._batch_size(pool), model.classifier.device, advance)
+        return perturber.eval().requires_grad_(False)
+
+    def best_sample(self, model: Surrogate, pool: Pool, perturber: Perturber) -> Pattern:
+        """The one of a few samples that fools the most of some images in the pool."""
+        samples = perturber.sample(CANDIDATES)
+        if (samples == samples[0]).all():
+            return Pattern(perturber.purpose, samples[0].clone())
+        rows = torch.randperm(len(pool))[: TRIAL_IMAGES * self._batch_size(pool)]
+        images = pool.pixels(rows, samples.device)
+        goal = Goal.plain(pool.classes[rows].to(samples.device), perturber.purpose.target)
+        fooled = [int(goal.reached(model.scores((images + delta).clamp_(0, 1))).sum()) for delta in samples]
+        return Pattern(perturber.purpose, samples[fooled.index(max(fooled))].clone())
+
+    def width(self, done: float) -> float:
+        return self.smoothing * (1 - done / 0.7) if done < 0.65 else 0.0
+
+    def _batch_size(self, pool: Pool) -> int:
+        return self.batch or min(64, max(8, 2**20 // math.prod(pool.shape)))
+
+
+def unfooled(lead: Tensor, reach: float) -> Tensor:
+    """A loss that follows the lead until it is about `reach` past the boundary, and then lets the image be."""
+    return -torch.nn.functional.softplus(reach - lead)
