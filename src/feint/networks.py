@@ -32,6 +32,13 @@ class _Centre(nn.Module):
         return x - 0.5
 
 
+class _ChannelsLast(nn.Module):
+    """Flattened in this order, the gradient comes back in the layout that the convolutions train in."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1)
+
+
 def _lenet(channels: int) -> tuple[Layers, list[int]]:
     return [_Centre(), nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)], [500]
 
@@ -93,7 +100,7 @@ class Network(nn.Sequential):
         if max(features.shape[2:]) > widest:
             layers.append(nn.AdaptiveAvgPool2d((min(widest, features.shape[2]), min(widest, features.shape[3]))))
             features = layers[-1](features)
-        layers.append(nn.Flatten())
+        layers += [_ChannelsLast(), nn.Flatten()] if blueprint.name == "resnet" else [nn.Flatten()]
         for before, after in zip([features.numel(), *widths], [*widths, blueprint.classes], strict=True):
             layers += [nn.Linear(before, after), nn.ReLU()]
         super().__init__(*layers[:-1])

@@ -70,11 +70,12 @@ class PGD(Objective):
     steps: int = setting(3, "gradient steps", least=1)
     reach: float = setting(2.2, "the steps' total length, as a multiple of eps")
     clean: float = setting(0.0, "the weight of the clean loss", most=1)
+    stretch: float = setting(1.0, "train at this multiple of eps; above 1 trades clean for robust accuracy")
 
     def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
-        return mixed_loss(
-            course, x, course.perturbed(x, away_from(y), self.steps, self.reach / self.steps), y, self.clean
-        )
+        radius = self.stretch * course.radius
+        perturbed = course.perturbed(x, away_from(y), self.steps, self.reach / self.steps, eps=radius)
+        return mixed_loss(course, x, perturbed, y, self.clean)
 
 
 @dataclass(frozen=True, kw_only=True)
