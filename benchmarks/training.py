@@ -44,7 +44,7 @@ def epoch() -> None:
 
 def sturdy() -> None:
     x, y = materials.fashion_images("train")
-    test, method = materials.fashion_images("t10k", 1000), PGD(steps=2, stretch=1.15)
+    test, method = materials.fashion_images("t10k", 1000), PGD(steps=4, reach=2, stretch=1.1)
     trained, seconds = timed(feint.train, "new:resnet", x, y, method, eps=EPS, epochs=arguments.epochs, test=test)
     print("Under PGD-10, by epoch:", *(f"{move.attacked:.2f}" for move in trained.history), end="\n\n")
     row("Epochs", "Seconds, with the audits", "Clean", "Audited", header=True)
@@ -59,7 +59,7 @@ def sturdy() -> None:
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=["epoch", "sturdy"], default=["epoch", "sturdy"])
-    options.add_argument("--epochs", type=int, default=26)
+    options.add_argument("--epochs", type=int, default=18)
     arguments = options.parse_args()
     materials = Materials(arguments)
     for part in arguments.parts:

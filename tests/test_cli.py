@@ -114,7 +114,7 @@ def test_a_folder_is_never_overwritten_by_a_different_run(cli):
         (["audit", *DEMO, "--eps", "0.1", "--device", "tpu9"], "tpu9"),
         (["audit", *DEMO, "--eps", "0.1", "--limit", "0"], "--limit"),
         (["audit", *DEMO, "--eps", "0.1", "--mean", "0.5"], "both mean and std"),
-        (["audit", *DEMO, "--eps", "0.1", "--mean", "1", "--std", "0.01"], "no better than guessing"),
+        (["audit", *DEMO, "--eps", "0.1", "--mean", "0", "--std", "1000"], "no better than guessing"),
         (["audit", *DEMO, "--eps", "0.1", "--size", "64"], "fails on images"),
         (["audit", *DEMO, "--eps", "0.1", "--classes", "absent.txt"], "absent.txt"),
         (["audit", DEMO[0], "nowhere", "--eps", "0.1"], "no data at nowhere"),

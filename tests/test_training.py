@@ -14,7 +14,7 @@ from toys import convolutional, linear
 
 import feint
 from feint.networks import BODIES, Blueprint, Network
-from feint.training import METHODS, TRADES, CatAndMouse, DeepFool, Fast, objectives
+from feint.training import METHODS, TRADES, CatAndMouse, DeepFool, Fast, adversarial
 from feint.training.course import Course, Move, away_from
 from feint.training.loop import Loop
 
@@ -64,7 +64,7 @@ def test_the_inner_attack_and_the_losses_match_closed_forms():
     assert torch.allclose(METHODS["fgsm"](clean=0.3).loss(course, images, labels), 0.3 * clean + 0.7 * moved)
     assert torch.allclose(TRADES(beta=0).loss(course, images, labels), clean)
     p, q = torch.tensor([[0.5, 0.5]]), torch.tensor([[0.9, 0.1]])
-    assert objectives.divergence(p.log(), q.log()).item() == pytest.approx(0.5108, abs=1e-4)
+    assert adversarial.divergence(p.log(), q.log()).item() == pytest.approx(0.5108, abs=1e-4)
 
 
 def test_the_inner_attack_follows_the_weights_as_they_change():
@@ -94,7 +94,7 @@ def test_catastrophic_overfitting_is_noticed_and_undone(monkeypatch):
     assert torch.equal(model[1].weight, sound)
     before = course.view._evaluator.backward_passes
     Fast().loss(course, images, labels)
-    assert course.view._evaluator.backward_passes - before == 3 * len(images)
+    assert course.view._evaluator.backward_passes - before == 4 * len(images)
 
 
 def test_deepfool_tuning_perturbs_once_by_alpha():

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from feint.generators.perturbers import load_perturbation
     from feint.generators.transferable import train_generator
     from feint.io.models import load_model
+    from feint.lipschitz.certificates import certify
+    from feint.lipschitz.counterfactuals import counterfactuals
     from feint.training.api import train
     from feint.universals.api import universal
 
@@ -42,7 +44,9 @@ __all__ = [
     "attack",
     "attacks",
     "audit",
+    "certify",
     "compare",
+    "counterfactuals",
     "explain",
     "leak",
     "load_model",
@@ -77,6 +81,8 @@ _HOMES = {
     "generators.perturbers": ["load_perturbation"],
     "universals.api": ["universal"],
     "training.api": ["train"],
+    "lipschitz.certificates": ["certify"],
+    "lipschitz.counterfactuals": ["counterfactuals"],
     "io.models": ["load_model"],
 }
 

@@ -25,7 +25,7 @@ class _Block(nn.Sequential):
         return nn.functional.silu(x + super().forward(x))
 
 
-class _Centre(nn.Module):
+class Centre(nn.Module):
     """Stands in for batch norm: without either, brightness is slow to learn."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,8 +39,24 @@ class _ChannelsLast(nn.Module):
         return x.permute(0, 2, 3, 1)
 
 
+class MaxMin(nn.Module):
+    """Sorts each channel of the first half with its partner in the second. It keeps the gradient's length."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, 1)
+        lead = (first - second).relu()  # several times faster to differentiate than maximum and minimum
+        return torch.cat([second + lead, first - lead], 1)
+
+
+class LengthPool(nn.Module):
+    """The length of each 2 x 2 window. It keeps the gradient's length too."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.avg_pool2d(x.square(), 2, divisor_override=1).add_(1e-8).sqrt()
+
+
 def _lenet(channels: int) -> tuple[Layers, list[int]]:
-    return [_Centre(), nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)], [500]
+    return [Centre(), nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)], [500]
 
 
 def _cnn(channels: int) -> tuple[Layers, list[int]]:
@@ -68,13 +84,20 @@ def _resnet(channels: int) -> tuple[Layers, list[int]]:
     return [*down(channels, 32, 5), _Block(32), *down(32, 64), _Block(64)], [256]
 
 
+def _lipschitz_cnn(channels: int) -> tuple[Layers, list[int]]:
+    # With more outputs than a window has values, or windows that do not overlap, no length is lost to the constraint.
+    return [Centre(), nn.Conv2d(channels, 32, 4, 2, 1), MaxMin(), nn.Conv2d(32, 64, 2, 2), MaxMin()], [128]
+
+
 # For a number of channels: the layers on the image, and the widths of the hidden dense layers after them.
 BODIES: dict[str, Callable[[int], tuple[Layers, list[int]]]] = {
     "lenet": _lenet,
-    "mlp": lambda channels: ([_Centre()], [500, 150]),
+    "mlp": lambda channels: ([Centre()], [500, 150]),
     "cnn": _cnn,
     "nin": _nin,
     "resnet": _resnet,
+    "lipschitz-mlp": lambda channels: ([Centre()], [128, 128, 128]),
+    "lipschitz-cnn": _lipschitz_cnn,
 }
 
 
@@ -86,6 +109,11 @@ class Blueprint:
     shape: tuple[int, int, int]
     classes: int
 
+    @property
+    def is_lipschitz(self) -> bool:
+        """Whether training keeps each output 1-Lipschitz in l2."""
+        return self.name.startswith("lipschitz")
+
 
 class Network(nn.Sequential):
     def __init__(self, blueprint: Blueprint) -> None:
@@ -96,13 +124,24 @@ class Network(nn.Sequential):
             features = nn.Sequential(*layers).eval()(torch.zeros(1, *blueprint.shape))
         except RuntimeError as error:
             raise InputError(f"Images of {blueprint.shape} are too small for {blueprint.name}.") from error
-        widest = WIDEST**2 if blueprint.name == "mlp" else WIDEST
-        if max(features.shape[2:]) > widest:
+        widest = WIDEST**2 if blueprint.name.endswith("mlp") else WIDEST
+        while blueprint.is_lipschitz and min(features.shape[2:]) > widest:
+            layers.append(LengthPool())
+            features = layers[-1](features)
+        if max(features.shape[2:]) > widest and not blueprint.is_lipschitz:
             layers.append(nn.AdaptiveAvgPool2d((min(widest, features.shape[2]), min(widest, features.shape[3]))))
             features = layers[-1](features)
         layers += [_ChannelsLast(), nn.Flatten()] if blueprint.name == "resnet" else [nn.Flatten()]
         for before, after in zip([features.numel(), *widths], [*widths, blueprint.classes], strict=True):
-            layers += [nn.Linear(before, after), nn.ReLU()]
+            layers += [nn.Linear(before, after), MaxMin() if blueprint.is_lipschitz else nn.ReLU()]
         super().__init__(*layers[:-1])
+        for layer in layers if blueprint.is_lipschitz else ():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight)
+                nn.init.zeros_(layer.bias)
         self.train()
         self.blueprint = blueprint
+
+
+def is_lipschitz(model: nn.Module) -> bool:
+    return isinstance(model, Network) and model.blueprint.is_lipschitz

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from feint.attacks import APGD, SigmaZero, SparseRS
 from feint.auditing.efforts import EFFORTS, TRANSFERS, EffortName
 from feint.auditing.limited import by_queries
 from feint.auditing.minimal import minimise
 from feint.auditing.portfolio import SQUARE, Portfolio
+from feint.auditing.proofs import proven_radius
 from feint.auditing.transfer import transfer
 from feint.core.access import Access
 from feint.core.aids import Aids, Donors, as_surrogates
@@ -18,6 +20,7 @@ from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.chance import guarded
 from feint.core.classifier import Model, as_classifier
+from feint.core.execution.evaluator import Evaluator
 from feint.core.findings import Finding
 from feint.core.job import Job
 from feint.core.result import Result, Stage
@@ -67,6 +70,9 @@ class Audit(Attack):
         Audit(effort="quick").search(run)
         if run.norm.name == "l0" and self.effort != "quick" and run.prune():  # a few pixels are far from linear
             SparseRS(steps=600).search(run)
+
+    def proven(self, evaluator: Evaluator, images: Tensor, labels: Tensor, threat: Threat) -> Tensor | None:
+        return proven_radius(evaluator, images, labels, threat)
 
     def findings(self, stages: list[Stage]) -> list[Finding]:
         by_square = sum(stage.broken for stage in stages if stage.name.startswith(SQUARE))

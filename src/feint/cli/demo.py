@@ -9,10 +9,11 @@ EPS = "0,2/255,4/255,6/255,8/255"
 
 
 def command(context: typer.Context, out: options.Out = None, device: options.Device = "auto") -> None:
-    """Audit two small bundled models on 500 Fashion-MNIST images, offline."""
+    """Audit three small bundled models on 500 Fashion-MNIST images, offline."""
     from feint.auditing.audit import Audit
     from feint.cli.running import conclude, search
     from feint.demo import MODELS
+    from feint.io.showcase import explained_by_each
     from feint.report.page import write_report
 
     def request(name: str, out: Path | None) -> Request:
@@ -24,4 +25,5 @@ def command(context: typer.Context, out: options.Out = None, device: options.Dev
     for name in others:
         write_report(search(request(name, folder / f"demo-{name}"), Audit())[0])
         stored.companions.append(f"demo-{name}")
+    stored.strips = explained_by_each(folder, device)
     conclude(folder, stored)

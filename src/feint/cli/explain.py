@@ -29,6 +29,9 @@ def command(
     leak: Annotated[bool, Option("--leak", help="Measure how much the first method helps an attacker.")] = False,
     eps: Annotated[str, Option(help="The linf bound for --leak.")] = "0.03",
     queries: Annotated[int, Option(help="The budget per image for --leak.")] = 1000,
+    counterfactual: Annotated[
+        bool, Option("--counterfactual", help="Show what would have to change for --target, or for the runner-up.")
+    ] = False,
     samples: Annotated[int, Option(help="SmoothGrad's noisy copies.")] = 50,
     noise: Annotated[float, Option(help="Their standard deviation.")] = 0.2,
     steps: Annotated[int, Option(help="Integrated Gradients' steps.")] = 50,
@@ -55,4 +58,4 @@ def command(
     is_scored = score or metrics is not None
     names = options.words(method or ("all" if is_scored else "auto"))
     card = Scorecard(options.words(metrics) if metrics else USUAL, neighbours) if is_scored else None
-    run_explain(request, names, Explainer("auto", samples, noise, steps, window), card, leak)
+    run_explain(request, names, Explainer("auto", samples, noise, steps, window), card, leak, counterfactual)

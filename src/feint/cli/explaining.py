@@ -15,14 +15,17 @@ from feint.explaining.scoring import Scorecard, explainers_for
 from feint.io import output
 from feint.io.atlas import Atlas
 from feint.io.stored import StoredExplanation
+from feint.lipschitz.counterfactuals import transport
 
 
-def run_explain(request: Request, names: list[str], settings: Explainer, card: Scorecard | None, leaks: bool) -> None:
+def run_explain(
+    request: Request, names: list[str], settings: Explainer, card: Scorecard | None, leaks: bool, counterfactual: bool
+) -> None:
     eps = options.number(request.eps or "", "--eps")
     Threat(LINF, eps, request.queries)
     sets = loading.data_sets(request, [request.model])
     data, described = sets[request.model], {name: str(value) for name, value in vars(settings).items()}
-    described |= {"score": repr(card), "leak": str(leaks)}
+    described |= {"score": repr(card), "leak": str(leaks), "counterfactual": str(counterfactual)}
     recipe = loading.recipe(request, sets, norm=LINF.name, eps=(eps,), attack=",".join(names), settings=described)
     folder = loading.free_folder(request, recipe)
 
@@ -37,6 +40,9 @@ def run_explain(request: Request, names: list[str], settings: Explainer, card: S
             if not atlas.arrays:  # only now: input that fails at once leaves no folder behind
                 output.claim(folder, recipe)
             atlas.add(batch, question.classes, maps)
+            if counterfactual:
+                with lens.on(dataclasses.replace(batch, labels=None)) as question:
+                    atlas.add_counterfactuals(batch, transport(question, batch.targets))
             advance(len(batch) / len(data))
     atlas.finish()
 
@@ -62,6 +68,7 @@ def run_explain(request: Request, names: list[str], settings: Explainer, card: S
         unjudged=atlas.unjudged,
         ranking=card.ranking if card else [],
         leak=leak,
+        counterfactuals=atlas.counterfactuals,
         **loading.origin(request, data.classifier),
     )
     conclude(folder, stored)

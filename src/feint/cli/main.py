@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import feint
-from feint.cli import attack, audit, compare, demo, explain, generator, listing, report, train, universal
+from feint.cli import attack, audit, certify, compare, demo, explain, generator, listing, report, train, universal
 from feint.errors import InputError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command("compare")(compare.command)
 app.command("explain")(explain.command)
 app.command("universal", context_settings=WITH_SETTINGS)(universal.command)
 app.command("train", context_settings=WITH_SETTINGS)(train.command)
+app.command("certify")(certify.command)
 app.command("generator")(generator.command)
 app.command("report")(report.command)
 app.command("list")(listing.command)

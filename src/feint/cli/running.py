@@ -33,10 +33,14 @@ def run(request: Request, attack: Attack) -> None:
     if threshold is not None and request.eps is None:
         raise InputError("--fail-under needs --eps, the bound at which accuracy is judged.")
     folder, stored = search(request, attack)
-    write_report(folder, console := Console(highlight=False))
-    if threshold is not None and stored.robust_accuracy < threshold:
-        console.print(
-            f"Failed: {percent(stored.robust_accuracy)} is below the required {percent(threshold)}.", style="red"
+    write_report(folder, Console(highlight=False))
+    gate(stored.robust_accuracy, threshold)
+
+
+def gate(accuracy: float, threshold: float | None) -> None:
+    if threshold is not None and accuracy < threshold:
+        Console(highlight=False).print(
+            f"Failed: {percent(accuracy)} is below the required {percent(threshold)}.", style="red"
         )
         raise typer.Exit(1)
 

@@ -12,12 +12,17 @@ def command(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="Any MODEL to fine-tune, or new:lenet, new:mlp, new:cnn, new:nin or new:resnet."
+            metavar="MODEL",
+            help="Any MODEL to fine-tune, or new:lenet, new:mlp, new:cnn, new:nin, new:resnet, "
+            "new:lipschitz-mlp or new:lipschitz-cnn.",
         ),
     ],
     data: options.Data,
     method: Annotated[
-        str, Option("--method", "-m", help="standard, fgsm, fast, pgd, trades, deepfool or cat-and-mouse.")
+        str,
+        Option(
+            "--method", "-m", help="standard, fgsm, fast, pgd, trades, deepfool, cat-and-mouse, hkr, hkr-auto or noise."
+        ),
     ] = "pgd",
     norm: options.DenseNorm = "linf",
     eps: options.OneEps = "8/255",

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch import Tensor
+
 from feint.core.access import Access
+from feint.core.execution.evaluator import Evaluator
 from feint.core.findings import Finding
 from feint.core.result import Stage
 from feint.core.run import Run
@@ -41,6 +44,10 @@ class Attack(Settings):
             self.search(run)
         else:
             seek_smallest(run, lambda trial, _: self.search(trial))
+
+    def proven(self, evaluator: Evaluator, images: Tensor, labels: Tensor, threat: Threat) -> Tensor | None:
+        """Per image, a distance in the threat's norm within which there is no example. Those need no search."""
+        return None
 
     def findings(self, stages: list[Stage]) -> list[Finding]:
         """What the course of the search says about the model."""

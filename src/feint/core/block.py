@@ -57,6 +57,11 @@ class Block:
         self.open = ~(self.at_goal | self.skipped | self.failed)
         self.broken, self.blind, self.startless = (torch.zeros_like(valid) for _ in range(3))
 
+        least = next((threat for threat in job.threats if threat.eps != 0), None)
+        proven = None if least is None else job.attack.proven(evaluator, images, self.labels, least)
+        self.checks += proven is not None
+        self.radius = images.new_zeros(len(images)) if proven is None else proven.where(self.open, 0).to(images.dtype)
+
         self.adversarial, self.prediction = images.clone(), self.clean_prediction.clone()
         self.distance = torch.where(self.at_goal, 0, torch.inf).to(images.dtype)
         self.queries, self.gradients = torch.zeros_like(self.labels), torch.zeros_like(self.labels)
@@ -88,7 +93,8 @@ class Block:
 
     def search(self, threat: Threat) -> list[Stage]:
         """Attack the images that are still standing."""
-        rows, attack = where_true(self.open & ~self.broken), self.job.attack
+        is_safe = self.radius > (torch.inf if threat.eps is None else threat.eps)
+        rows, attack = where_true(self.open & ~self.broken & ~is_safe), self.job.attack
         if len(rows) == 0:
             return []
         searching = threat
@@ -150,6 +156,7 @@ class Block:
         )
         return Result(
             **{name: getattr(self, name).to(device) for name in tensors.split()},
+            radius=self.radius.to(device),
             image_size=self.job.threats[0].norm.size(self.images).to(device),
             status=[order[first] for first in flags.byte().argmax(0).tolist()],
             found_by=self.found_by,

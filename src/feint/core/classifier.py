@@ -119,11 +119,13 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return scores_in(self.answer(x))
 
+    def normalised(self, x: Tensor) -> Tensor:
+        return x if self.mean is None or self.std is None else (x - self.mean.to(x.device)) / self.std.to(x.device)
+
     def answer(self, x: Tensor) -> object:
         """All that the model returns."""
         weight = self._first_weight()
-        if self.mean is not None and self.std is not None:
-            x = (x - self.mean.to(x.device)) / self.std.to(x.device)
+        x = self.normalised(x)
         return self.model(x if weight is None else x.to(weight.device, weight.dtype))
 
 

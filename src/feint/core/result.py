@@ -44,6 +44,7 @@ class Result:
     adversarial: Tensor  # the input where nothing was found
     status: list[Status]
     distance: Tensor  # 0 where misclassified, inf where nothing was found
+    radius: Tensor  # proven: there is no example this close; 0 where nothing is proven
     image_size: Tensor  # the norm of the image itself
     labels: Tensor
     clean_prediction: Tensor  # -1 where the model gave none
@@ -106,6 +107,14 @@ class Result:
     def robust_accuracy(self) -> float:
         """Accuracy under the worst case found per image, at the largest eps. An upper bound."""
         return self.accuracy_at(self.eps[-1] if self.eps else math.inf)
+
+    def certified_at(self, eps: float) -> float:
+        return int((self.radius > eps).sum()) / len(self)
+
+    @property
+    def certified_accuracy(self) -> float:
+        """A proven lower bound on the accuracy at the largest eps."""
+        return self.certified_at(self.eps[-1] if self.eps else math.inf)
 
     @property
     def interval(self) -> tuple[float, float]:

@@ -3,5 +3,5 @@
 from pathlib import Path
 
 FILES = Path(__file__).parent / "files"
-MODELS = {name: FILES / name for name in ("standard", "adversarial")}
+MODELS = {name: FILES / name for name in ("standard", "adversarial", "lipschitz")}
 DATA = {"fashion": FILES / "fashion.npz"}

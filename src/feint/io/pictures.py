@@ -38,8 +38,12 @@ def overlay(image: Tensor, attribution: Tensor) -> Tensor:
     return colours.lerp(image.float().cpu().mean(0), 0.55 - 0.35 * heat)
 
 
-def add_strip(folder: Path, gallery: list[Strip], caption: str, pictures: Mapping[str, Tensor]) -> None:
-    strip = Strip(caption=caption, pictures=[(name, f"{len(gallery)}-{n}.png") for n, name in enumerate(pictures)])
+def add_strip(
+    folder: Path, gallery: list[Strip], caption: str, pictures: Mapping[str, Tensor], prefix: str = "row"
+) -> None:
+    strip = Strip(
+        caption=caption, pictures=[(name, f"{prefix}-{len(gallery)}-{n}.png") for n, name in enumerate(pictures)]
+    )
     for name, file in strip.pictures:
         save_picture(pictures[name], folder / "gallery" / file)
     gallery.append(strip)

@@ -12,6 +12,7 @@ from feint.core.access import Access
 from feint.core.result import UNJUDGED
 from feint.errors import InputError, first_line
 from feint.explaining.scoring import Standing
+from feint.lipschitz.smoothing import Smoothing
 from feint.training.course import Move
 from feint.universals.judging import Verdict
 
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 class Recipe(BaseModel):
     """All that decides the outcome. Two runs with equal recipes are the same run."""
 
-    command: Literal["audit", "attack", "compare", "explain", "universal", "train"]
+    command: Literal["audit", "attack", "compare", "explain", "universal", "train", "certify"]
     model: str
     model_sha256: str
     data: str
@@ -64,6 +65,7 @@ class CurvePoint(BaseModel):
     accuracy: float
     low: float
     high: float
+    certified: float | None = None  # the proven lower bound
 
 
 class ClassScore(BaseModel):
@@ -108,6 +110,13 @@ class Exhibit(BaseModel):
     explanation: str = ""
 
 
+class Strip(BaseModel):
+    """A row of pictures: each is a caption and the name of a file in gallery/."""
+
+    caption: str
+    pictures: list[tuple[str, str]]
+
+
 class StoredResult(Claim):
     images: int
     clean_accuracy: float
@@ -132,6 +141,7 @@ class StoredResult(Claim):
     access: Access = "gradients"  # as the attack had it
     mean_queries: float | None = None  # over the broken images
     companions: list[str] = []  # folders inside this one, with audits of other models to show beside it
+    strips: list[Strip] = []  # the same images, as each of those models explains them
 
     @property
     def not_judged(self) -> int:
@@ -152,19 +162,13 @@ class StoredComparison(StoredWork):
     transfers: list[Transfer]
 
 
-class Strip(BaseModel):
-    """A row of pictures: each is a caption and the name of a file in gallery/."""
-
-    caption: str
-    pictures: list[tuple[str, str]]
-
-
 class StoredExplanation(StoredWork):
     methods: list[str]
     gallery: list[Strip]
     unjudged: list[Unjudged]
     ranking: list[Standing]
     leak: Leak | None
+    counterfactuals: list[Strip] = []
 
 
 class StoredUniversal(StoredWork):
@@ -197,11 +201,26 @@ class StoredTraining(StoredWork):
     unjudged: list[Unjudged]
 
 
+class StoredCertificate(StoredWork):
+    """With `smoothing`, it is all about the smoothed model. `curve` has pairs of an l2 radius and an accuracy."""
+
+    clean_accuracy: float
+    certified_accuracy: float  # at the largest eps
+    median_radius: float
+    labelled: bool
+    slope: float | None
+    smoothing: Smoothing | None
+    accuracies: list[tuple[float, float]]  # at each eps that was asked for
+    curve: list[tuple[float, float]]
+    unjudged: list[Unjudged]
+
+
 KINDS: dict[str, type[StoredResult | StoredWork]] = {
     "compare": StoredComparison,
     "explain": StoredExplanation,
     "universal": StoredUniversal,
     "train": StoredTraining,
+    "certify": StoredCertificate,
 }
 
 

@@ -77,9 +77,11 @@ def _curve(result: Result) -> Iterator[CurvePoint]:
     if not bounds:
         found = result.distance[result.has(Status.BROKEN)].unique().tolist()
         bounds = found[:: -(-len(found) // CURVE_POINTS) or 1] + found[-1:]
+    is_proven = result.certified_at(min(filter(None, bounds), default=0)) > 0
     for eps in sorted({0.0, *bounds}):
         low, high = wilson_interval(accuracy := result.accuracy_at(eps), len(result))
-        yield CurvePoint(eps=eps, accuracy=accuracy, low=low, high=high)
+        certified = result.certified_at(eps) if is_proven else None
+        yield CurvePoint(eps=eps, accuracy=accuracy, low=low, high=high, certified=certified)
 
 
 def _classes(result: Result, class_name: Callable[[int], str]) -> Iterator[ClassScore]:

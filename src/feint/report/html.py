@@ -6,11 +6,18 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feint.core.files import write_whole
+from feint.errors import InputError
 from feint.io.stored import Claim
 from feint.report import wording
 
 
 def render(folder: Path, template: str, result: Claim, **values: object) -> None:
+    def picture(name: str) -> str:
+        if Path(name).name != name:
+            raise InputError(f"{folder / 'result.json'} is damaged: it names a picture outside gallery/.")
+        return inline("image/png", (folder / "gallery" / name).read_bytes())
+
+    values["gallery_picture"] = picture
     pages = Environment(loader=PackageLoader("feint.report"), autoescape=True, undefined=StrictUndefined)
     pages.filters.update(percent=wording.percent, eps=wording.format_eps, thousands="{:,}".format)
     write_whole(

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from feint.io.stored import (
+    StoredCertificate,
     StoredComparison,
     StoredExplanation,
     StoredResult,
@@ -16,6 +17,7 @@ from feint.io.stored import (
     read_result,
 )
 from feint.report import plots, wording
+from feint.report.certificate import certificate_sheet
 from feint.report.comparison import print_comparison, write_comparison
 from feint.report.explanation import explanation_sheet
 from feint.report.html import inline, render
@@ -29,6 +31,7 @@ SHEETS: dict[type, Callable[[Any], Sheet]] = {
     StoredExplanation: explanation_sheet,
     StoredUniversal: universal_sheet,
     StoredTraining: training_sheet,
+    StoredCertificate: certificate_sheet,
 }
 
 

@@ -13,7 +13,7 @@ from feint.io.stored import StoredResult
 from feint.report.wording import NORM_NAMES, format_eps
 from feint.training.course import Move
 
-INK, ACCENT, GRID = "#44505f", "#2458c6", "#e4e8ee"
+INK, ACCENT, PROVEN, GRID = "#44505f", "#2458c6", "#1d7f4e", "#e4e8ee"
 
 
 def accuracy_curve(result: StoredResult) -> bytes:
@@ -29,6 +29,19 @@ def accuracy_curve(result: StoredResult) -> bytes:
     else:
         axes.fill_between(eps, low, high, step="post", color=ACCENT, alpha=0.15, linewidth=0)
         axes.step(eps, accuracy, where="post", color=ACCENT)
+    if result.curve[-1].certified is not None:
+        proven = [point.certified or 0 for point in result.curve]
+        axes.plot([], [], color=ACCENT, label="audited: at most")
+        axes.plot(
+            eps,
+            proven,
+            color=PROVEN,
+            marker="s" if result.recipe.eps else "",
+            markersize=4,
+            label="certified: at least",
+        )
+        axes.fill_between(eps, proven, accuracy, color=PROVEN, alpha=0.1, linewidth=0)
+        _legend(axes, 2)
     axes.set(xlabel=f"Size of the perturbation ({NORM_NAMES.get(result.recipe.norm, '')})", ylim=(0, 1))
     axes.set_ylabel("Accuracy" if result.labelled else "Answers kept")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -85,7 +98,10 @@ def accuracy_curves(results: list[StoredResult]) -> bytes:
     figure, axes = _canvas()
     for result in results:
         eps, accuracy = zip(*((point.eps, point.accuracy) for point in result.curve), strict=True)
-        axes.plot(eps, accuracy, marker="o", markersize=4, label=result.recipe.model.replace("$", ""))
+        (line,) = axes.plot(eps, accuracy, marker="o", markersize=4, label=result.recipe.model.replace("$", ""))
+        if result.curve[-1].certified is not None:
+            proven = [point.certified or 0 for point in result.curve]
+            axes.plot(eps, proven, color=line.get_color(), linestyle="--", label="certified")
     axes.set_xticks(eps, map(format_eps, eps))
     axes.set(
         xlabel=f"Size of the perturbation ({NORM_NAMES.get(results[0].recipe.norm, '')})",
@@ -93,7 +109,15 @@ def accuracy_curves(results: list[StoredResult]) -> bytes:
         ylim=(0, 1),
     )
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _legend(axes, len(results))
+    _legend(axes, len(axes.lines))
+    return _svg(figure)
+
+
+def certified_curve(curve: list[tuple[float, float]]) -> bytes:
+    figure, axes = _canvas()
+    axes.step(*zip(*curve, strict=True), where="pre", color=PROVEN)
+    axes.set(xlabel="Size of the perturbation (L2)", ylabel="Certified accuracy", ylim=(0, 1), xlim=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _svg(figure)
 
 

@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Table as Grid
 
 from feint.core.text import Table
-from feint.errors import InputError
 from feint.io.stored import StoredWork, Strip, Unjudged
 from feint.report.html import inline, render
 from feint.report.terminal import plain, print_warnings
@@ -36,12 +35,7 @@ def unjudged_sections(unjudged: list[Unjudged]) -> list[Section]:
 
 
 def write_sheet(folder: Path, result: StoredWork, sheet: Sheet) -> None:
-    def picture(name: str) -> str:
-        if Path(name).name != name:
-            raise InputError(f"{folder / 'result.json'} is damaged: it names a picture outside gallery/.")
-        return inline("image/png", (folder / "gallery" / name).read_bytes())
-
-    render(folder, "sheet.html", result, sheet=sheet, picture=picture, chart=lambda svg: inline("image/svg+xml", svg))
+    render(folder, "sheet.html", result, sheet=sheet, chart=lambda svg: inline("image/svg+xml", svg))
 
 
 def print_sheet(console: Console, result: StoredWork, sheet: Sheet) -> None:

@@ -42,7 +42,8 @@ def verdict(result: StoredResult) -> str:
         return f"Under {attacker} at {threat(result.recipe)}, the model keeps its own answer on {robust} of {images}."
     verb = "falls from" if result.robust_accuracy < result.clean_accuracy else "goes from"
     clean = percent(result.clean_accuracy)
-    return f"Under {attacker} at {threat(result.recipe)}, accuracy on {images} {verb} {clean} to {robust}."
+    proof = f" At least {percent(proven)} is proven." if (proven := result.curve[-1].certified) else ""
+    return f"Under {attacker} at {threat(result.recipe)}, accuracy on {images} {verb} {clean} to {robust}.{proof}"
 
 
 def facts(result: StoredResult) -> list[tuple[str, str]]:
@@ -51,6 +52,8 @@ def facts(result: StoredResult) -> list[tuple[str, str]]:
     if result.recipe.eps:
         name = "Robust accuracy" if result.recipe.command == "audit" else "Accuracy under attack"
         rows.append((name if result.labelled else "Answers kept", percent(result.robust_accuracy)))
+        if (proven := result.curve[-1].certified) is not None:
+            rows.append(("Certified", percent(proven)))
     if result.median_distance is not None:
         rows.append((f"Median {threat(result.recipe)} distance", f"{result.median_distance:.4g}"))
     if result.rho_adv is not None:
@@ -72,8 +75,9 @@ def facts(result: StoredResult) -> list[tuple[str, str]]:
 
 def side_by_side(results: list[StoredResult]) -> list[list[str]]:
     """Accuracy by eps, for audits that share their bounds."""
-    header = ["model", *(format_eps(point.eps) for point in results[0].curve)]
-    return [
-        header,
-        *([result.recipe.model, *(percent(point.accuracy) for point in result.curve)] for result in results),
-    ]
+    rows = [["model", *(format_eps(point.eps) for point in results[0].curve)]]
+    for result in results:
+        rows.append([result.recipe.model, *(percent(point.accuracy) for point in result.curve)])
+        if result.curve[-1].certified is not None:
+            rows.append(["… of which proven", *(percent(point.certified or 0) for point in result.curve)])
+    return rows

@@ -5,10 +5,11 @@ import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
+from torch.nn.utils import parametrize
 
 from feint.auditing.audit import Audit
 from feint.core.batch import Batch
@@ -24,15 +25,18 @@ from feint.core.threat import Threat
 from feint.core.worker import Worker
 from feint.errors import InputError
 from feint.generators.fitting import Advance, Pool
-from feint.networks import Blueprint, Network
+from feint.lipschitz.constraint import constrain, release
+from feint.networks import Blueprint, Network, is_lipschitz
 from feint.training import METHODS, Objective, checkpoint, export
+from feint.training.certifiable import Transport
 from feint.training.course import Course, Move
 from feint.training.loop import Loop, Schedule
 
 NEW = "new:"
 MOST_AUDITED, MOST_WATCHED = 1000, 256
 TUNING_RATE, FRESH_RATE = 3e-4, 4e-3
-UNNORMALISED_RATES = {"new:lenet": 1e-3, "new:mlp": 5e-4}  # without batch norm, a higher rate kills their ReLUs
+# Without batch norm, a higher rate kills ReLUs. Orthogonal weights cannot die, and can take more.
+OWN_RATES = {"new:lenet": 1e-3, "new:mlp": 5e-4, "new:lipschitz-cnn": 1.5e-2}
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Plan:
         fresh = isinstance(model, str) and model.startswith(NEW)
         if fresh and objective.name == "deepfool":
             raise InputError("deepfool fine-tunes a model that is trained already; train one with standard first.")
-        usual_rate = (UNNORMALISED_RATES.get(str(model), FRESH_RATE) if fresh else TUNING_RATE) * objective.rate_share
+        usual_rate = (OWN_RATES.get(str(model), FRESH_RATE) if fresh else TUNING_RATE) * objective.rate_share
         epochs, rate = objective.usual_epochs if epochs is None else epochs, usual_rate if rate is None else rate
         return cls(objective, threat, Schedule(epochs, batch, rate, augment), seed)
 
@@ -99,13 +103,19 @@ def carry_out(
 ) -> Trained:
     if original.access != "gradients" or not list(original.parameters()):
         raise InputError("Training needs a PyTorch model with weights.")
+    if isinstance(plan.objective, Transport) and not _has_bounded_slope(original):
+        raise InputError(
+            f"{plan.objective.name} has no minimum unless the network is constrained: use new:lipschitz-cnn, "
+            "new:lipschitz-mlp, or deel-torchlip's layers."
+        )
     accelerator, pool = launch(), Pool.of(learning, _unlabelled)
     device = accelerator.device if accelerator.num_processes > 1 else original.device
     kept, watched = map(torch.tensor, split(len(pool), 0.05, plan.seed, MOST_WATCHED))
     if len(kept) < 2 * accelerator.num_processes:
         raise InputError(f"There are too few images to train on: {len(kept)}.")
     with torch.inference_mode(False), torch.enable_grad():
-        classifier = _trainable(original, device)
+        with seeded(plan.seed, device):
+            classifier = _trainable(original, device)
         sample = pool.pixels(watched, device), pool.classes[watched].to(device)
         course = Course(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
         course.view.require(pool.pixels(slice(2), device), int(pool.classes.max()))
@@ -115,6 +125,9 @@ def carry_out(
             folder.mkdir(parents=True, exist_ok=True)
         Loop(accelerator, course, plan.objective, plan.schedule).run(folder, identity, advance)
     classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
+    if course.is_constrained:
+        release(classifier.model)
+        classifier.eval()
     classifier.zero_grad()
     classifier.to(memory_format=torch.contiguous_format)
     if not accelerator.is_main_process:
@@ -131,6 +144,10 @@ def carry_out(
     return Trained(classifier, course.history, course.findings, len(kept), before, after)
 
 
+def _has_bounded_slope(classifier: Classifier) -> bool:
+    return is_lipschitz(classifier.model) or any(map(parametrize.is_parametrized, classifier.modules()))
+
+
 def _unlabelled(images: torch.Tensor) -> torch.Tensor:
     raise InputError("Training needs labels.")
 
@@ -142,8 +159,12 @@ def _trainable(original: Classifier, device: torch.device) -> Classifier:
         classifier.float()
     if not any(weight.requires_grad for weight in classifier.parameters()):
         classifier.requires_grad_()
-    if isinstance(classifier.model, Network) or classifier.hub:  # a user's own code may view its features flat
+    if (
+        isinstance(classifier.model, Network) and not is_lipschitz(classifier.model)
+    ) or classifier.hub:  # a user's own code may view its features flat
         classifier.to(memory_format=torch.channels_last)
+    if is_lipschitz(classifier.model):
+        constrain(cast(Network, classifier.model))
     for module in classifier.modules():
         module.training = False
     return classifier

@@ -13,6 +13,7 @@ from feint.core.findings import Finding
 from feint.core.losses import Goal, cross_entropy
 from feint.core.norms import Norm
 from feint.generators.fitting import Pool
+from feint.networks import is_lipschitz
 
 WARM_UP = 0.1  # the share of the run over which eps grows to its full size
 
@@ -51,6 +52,10 @@ class Course:
     def __post_init__(self) -> None:
         self.view = Surrogate(self.classifier)
         self.forward: Callable[[Tensor], Tensor] = self.classifier
+
+    @property
+    def is_constrained(self) -> bool:
+        return is_lipschitz(self.classifier.model)
 
     @property
     def radius(self) -> float:

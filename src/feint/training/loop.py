@@ -14,6 +14,7 @@ from feint.core.execution.isolation import seeded
 from feint.core.execution.outputs import as_table
 from feint.errors import InputError
 from feint.generators.fitting import Advance, jostled, warm_cosine
+from feint.lipschitz.constraint import keep_orthogonal, renew_weights
 from feint.training.checkpoint import read_checkpoint, write_checkpoint
 from feint.training.course import Course, Move
 from feint.training.objectives import Objective
@@ -47,6 +48,8 @@ class Loop:
             {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        if course.is_constrained:
+            keep_orthogonal(classifier, self.optimiser)
         self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
         course.forward = self._forward
 
@@ -100,6 +103,7 @@ class Loop:
                 if advance is not None:
                     advance(1 / len(batches) / schedule.epochs)
         self._set_training(False)
+        renew_weights(course.classifier)
         if accelerator.num_processes > 1:
             broadcast(list(course.classifier.buffers()))
         if not math.isfinite(mean := float(accelerator.reduce(total, "mean")) / len(batches)):

@@ -1,0 +1,1 @@
+"""Proven robustness: bounds on a network's slope, certificates, and counterfactuals."""

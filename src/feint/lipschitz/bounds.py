@@ -1,0 +1,228 @@
+"""Upper bounds on how far a network's output can move, from its weights as they are."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+
+from feint.core.classifier import Classifier
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.outputs import Reading, as_table
+from feint.errors import InputError
+from feint.networks import Centre, LengthPool, MaxMin, Network
+
+ROUNDING = 1e-6  # far above the error of a float64 SVD
+# Types are matched exactly: a subclass may compute anything.
+CHAINS = nn.Sequential, Network
+ORDER_KEEPING = nn.Softmax, nn.LogSoftmax
+UNIT_SLOPE = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d, nn.ReLU, nn.ReLU6, nn.Tanh
+UNIT_SLOPE += nn.PixelShuffle, nn.PixelUnshuffle, Centre, MaxMin, LengthPool  # type: ignore[assignment]
+
+
+class Uncertifiable(InputError):
+    """The model has a part with no known bound."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The features move by at most `slope` times as far as the image. `head`, if known, makes them logits."""
+
+    slope: float
+    head: Tensor | None
+    layers: Sequence[nn.Module]
+
+    def radius(self, evaluator: Evaluator, images: Tensor, labels: Tensor) -> Tensor:
+        """The l2 distance within which the label stays ahead by more than float rounding; 0 where it is not ahead."""
+        # The logits come from the very layers that were bounded, however feint reads the model's own output.
+        parts = evaluator.in_chunks("scores", lambda rows: self._logits(evaluator, images[rows]), len(images), True)
+        logits = torch.cat(parts)
+        slack = evaluator.slack(logits)
+        gaps = (logits.gather(1, labels[:, None]) - logits - slack[:, None]).cpu().double()
+        spans = torch.tensor(math.sqrt(2)) if self.head is None else _distances(self.head, labels.cpu())
+        radii = (gaps / (self.slope * spans)).scatter(1, labels.cpu()[:, None], torch.inf).amin(1)
+        return (radii * (1 - ROUNDING)).nan_to_num(0, torch.inf, 0).clamp_min(0).to(logits)
+
+    def _logits(self, evaluator: Evaluator, x: Tensor) -> Tensor:
+        evaluator.forward_passes += len(x)
+        for layer in self.layers:
+            x = _through(layer, x.clone() if layer is self.layers[0] else x, evaluator.classifier)
+        return Reading().logits(as_table(x, len(x)))
+
+
+def _through(layer: nn.Module, x: Tensor, classifier: Classifier) -> Tensor:
+    if isinstance(layer, Classifier):
+        return layer.normalised(x)
+    return layer(x.to(classifier.device, classifier.dtype or x.dtype))
+
+
+def _distances(head: Tensor, rows: Tensor) -> Tensor:
+    distinct, inverse = rows.unique(return_inverse=True)
+    return torch.cdist(head[distinct], head, compute_mode="donot_use_mm_for_euclid_dist")[inverse]
+
+
+def bound(classifier: Classifier, sample: Tensor, *, hopeful: bool = False) -> Bound:
+    """For images like `sample`, with the model in eval mode.
+
+    `hopeful` looks at one frequency of each convolution only. That is quick, is no proof, and is never
+    above the real bound.
+    """
+    parts = list(_chain(classifier))
+    if type(parts[-1]) is nn.Sigmoid or (type(parts[-1]) in ORDER_KEEPING and parts[-1].dim in (1, -1)):
+        parts.pop()
+    for part in parts:
+        _rule(part)
+    slope, head, x = 1.0, None, sample[:1].clone()
+    for place, part in enumerate(parts, 1):
+        if isinstance(part, Classifier):
+            slope /= 1 if part.std is None else float(part.std.min())
+        elif place == len(parts) and isinstance(part, nn.Linear) and x.dim() == 2:
+            head = _weight(part)
+            head = torch.cat([0 * head, head]) if len(head) == 1 else head
+        else:
+            slope *= _convolution(part, x, hopeful) if isinstance(part, nn.Conv2d) else _rule(part)(part, x)
+        x = _through(part, x, classifier)
+    return Bound(slope * (1 + ROUNDING), head, parts)
+
+
+def _kind(module: nn.Module) -> str:
+    """The name of one of deel-torchlip's own classes; empty for any other."""
+    kind = parametrize.type_before_parametrizations(module)
+    return kind.__name__ if kind.__module__.startswith("deel.torchlip.") else ""
+
+
+def _chain(module: nn.Module) -> Iterator[Any]:
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        raise Uncertifiable(
+            f"{type(module).__name__} cannot be certified: a hook or a patch may change what it computes."
+        )
+    if type(module) is Classifier:
+        yield module
+        yield from _chain(module.model)
+    elif type(module) in CHAINS or _kind(module) == "Sequential":
+        for child in module:  # type: ignore[attr-defined]  # unlike children(), this repeats a layer that is used twice
+            yield from _chain(child)
+    else:
+        yield module
+
+
+def _rule(module: nn.Module) -> Callable[[Any, Tensor], float]:
+    kind = parametrize.type_before_parametrizations(module)
+    if kind in UNIT_SLOPE or kind is Classifier:
+        return lambda module, x: 1.0
+    if rule := RULES.get(_kind(module) or kind):
+        return rule
+    raise Uncertifiable(
+        f"{kind.__name__} is not a layer that feint can bound, so this model has no Lipschitz certificate; "
+        "randomized smoothing (--sigma, or sigma=) works for any model."
+    )
+
+
+def _weight(module: Any) -> Tensor:
+    weight = module.weight.detach().cpu().double()
+    if not weight.isfinite().all():
+        raise Uncertifiable(f"{type(module).__name__} has weights that are not finite.")
+    return weight
+
+
+def _dense(module: nn.Linear, x: Tensor) -> float:
+    return float(torch.linalg.matrix_norm(_weight(module), 2))
+
+
+def _convolution(module: nn.Conv2d, x: Tensor, hopeful: bool = False) -> float:
+    """The largest singular value over the frequencies of a torus that holds the padded input.
+
+    A convolution with zero padding is a part of the matrix of the one on that torus. A stride is first
+    turned into channels.
+    """
+    mode = getattr(module, "old_padding_mode", module.padding_mode)
+    pads = [sum(module._reversed_padding_repeated_twice[start : start + 2]) for start in (2, 0)]
+    wraps = (
+        mode == "circular"
+        and module.stride == (1, 1)
+        and all(p < k for p, k in zip(pads, module.kernel_size, strict=True))
+    )
+    if module.dilation != (1, 1) or (any(pads) and mode != "zeros" and not wraps) or mode == "symmetric":
+        raise Uncertifiable(f"Conv2d cannot be bounded with dilation, or with this {mode} padding.")
+    kernel, (down, across) = _weight(module), module.stride
+    kernel = functional.pad(kernel, (0, -kernel.shape[3] % across, 0, -kernel.shape[2] % down))
+    kernel = kernel.unflatten(3, (-1, across)).unflatten(2, (-1, down)).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+    sides = (
+        x.shape[2:]
+        if wraps
+        else [math.ceil((n + p) / s) for n, p, s in zip(x.shape[2:], pads, module.stride, strict=True)]
+    )
+    turns = [
+        torch.arange(1 if hopeful or taps == 1 else side)[:, None] * torch.arange(taps, dtype=torch.float64) / side
+        for side, taps in zip(sides, kernel.shape[2:], strict=True)
+    ]
+    rows, columns = (torch.exp(2j * math.pi * turn) for turn in turns)
+    groups = kernel.unflatten(0, (module.groups, -1)).to(rows.dtype)
+    spectra = (torch.einsum("goiyx,y,fx->fgoi", groups, row, columns) for row in rows[: len(rows) // 2 + 1])
+    return max(float(torch.linalg.matrix_norm(spectrum, 2).max()) for spectrum in spectra)
+
+
+def _batch_norm(module: Any, x: Tensor) -> float:
+    if module.running_var is None:
+        raise Uncertifiable("Batch norm without running statistics cannot be bounded.")
+    gain = (module.running_var.cpu().double() + module.eps).rsqrt() * (1 if module.weight is None else _weight(module))
+    return float(gain.abs().max())
+
+
+def _window(module: Any) -> tuple[int, int]:
+    """A pooling window's area, and the most windows that one pixel is in."""
+    if getattr(module, "dilation", 1) not in (1, (1, 1)):
+        raise Uncertifiable("Pooling with dilation cannot be bounded.")
+    kernel, stride = (
+        (size, size) if isinstance(size, int) else size
+        for size in (module.kernel_size, module.stride or module.kernel_size)
+    )
+    return math.prod(kernel), math.prod(math.ceil(k / s) for k, s in zip(kernel, stride, strict=True))
+
+
+def _average(module: Any, x: Tensor) -> float:
+    area, overlap = _window(module)
+    has_short_windows = module.ceil_mode or not module.count_include_pad
+    divisor = module.divisor_override or (math.sqrt(area) if has_short_windows else area)
+    return math.sqrt(overlap * area) / abs(divisor)
+
+
+def _global_average(module: Any, x: Tensor) -> float:
+    if module(x).shape[2:] != (1, 1):
+        raise Uncertifiable("AdaptiveAvgPool2d can be bounded only if it gives one value per channel.")
+    return 1 / math.sqrt(x[0, 0].numel())
+
+
+def _lengths(module: Any, x: Tensor) -> float:
+    if module.norm_type != 2 or module.ceil_mode:
+        raise Uncertifiable("LPPool2d can be bounded only with the power 2, and without ceil_mode.")
+    return math.sqrt(_window(module)[1])
+
+
+def _scaled(rule: Callable[[Any, Tensor], float]) -> Callable[[Any, Tensor], float]:
+    return lambda module, x: rule(module, x) * abs(module._coefficient_lip)
+
+
+RULES: dict[type | str, Callable[[Any, Tensor], float]] = {
+    nn.Linear: _dense,
+    nn.Conv2d: _convolution,
+    nn.BatchNorm1d: _batch_norm,
+    nn.BatchNorm2d: _batch_norm,
+    nn.LeakyReLU: lambda module, x: max(1, abs(module.negative_slope)),
+    nn.Sigmoid: lambda module, x: 0.25,
+    nn.SiLU: lambda module, x: 1.1,
+    nn.GELU: lambda module, x: 1.13,
+    nn.MaxPool2d: lambda module, x: math.sqrt(_window(module)[1]),
+    nn.AvgPool2d: _average,
+    nn.AdaptiveAvgPool2d: _global_average,
+    nn.LPPool2d: _lengths,
+    **dict.fromkeys(["SpectralLinear", "FrobeniusLinear"], _dense),
+    **dict.fromkeys(["SpectralConv2d", "FrobeniusConv2d"], _convolution),
+    **dict.fromkeys(["GroupSort", "GroupSort2", "FullSort"], _scaled(lambda module, x: 1.0)),
+    "ScaledL2NormPool2d": _scaled(_lengths),
+    "ScaledAvgPool2d": _scaled(lambda module, x: _average(module, x) * module.scalingFactor),
+}

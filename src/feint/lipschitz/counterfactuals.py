@@ -1,0 +1,75 @@
+"""What would have to change: the path x - t f(x) grad f(x), and `feint.counterfactuals`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feint.core.batch import Batch
+from feint.core.classifier import Model, as_classifier
+from feint.core.losses import Goal, margin
+from feint.core.norms import L2, usable
+from feint.core.rows import per_row, pick
+from feint.errors import InputError
+from feint.explaining.lens import Lens, Question
+
+SCANS, GROWTH, BISECTIONS = 24, 1.3, 10
+
+
+@dataclass(frozen=True)
+class Counterfactuals:
+    """f is the predicted class's lead over the target, over the root of 2. `step` is -f grad f."""
+
+    images: Tensor
+    prediction: Tensor
+    targets: Tensor
+    step: Tensor
+    flip: Tensor  # the first t at which the target is predicted; inf if none was found
+
+    def at(self, t: Tensor | float) -> Tensor:
+        t = torch.as_tensor(t).to(self.images).expand(len(self.images))
+        return (self.images + per_row(t, self.images) * self.step).clamp_(0, 1)
+
+    @property
+    def flipped(self) -> Tensor:
+        """At the first flip; the image itself where there is none."""
+        return self.at(self.flip.nan_to_num(posinf=0))
+
+
+def transport(question: Question, targets: Tensor | None) -> Counterfactuals:
+    """`question` is about the predicted classes. Without `targets`, each image's is the runner-up."""
+    evaluator, images, classes = question.evaluator, question.images, question.classes
+    goal = Goal.plain(classes)
+    if targets is not None and int(targets.max()) >= evaluator.classes:
+        raise InputError(f"There is a class {int(targets.max())}, but the model has only 0 to {evaluator.classes - 1}.")
+    aims = goal.rivals(evaluator.scores(images, True), 1)[:, 0] if targets is None else targets.to(classes)
+
+    def lead(logits: Tensor, rows: slice) -> Tensor:
+        return (pick(logits, classes[rows]) - pick(logits, aims[rows])) / math.sqrt(2)
+
+    _, f, gradient = evaluator.gradients(images, lead, None, True)
+    path = Counterfactuals(images, classes, aims, -per_row(f, images).to(images) * gradient, f)
+    # A linear model would flip at this t, whatever its scale.
+    t = 0.5 / L2.size(usable(images, -gradient)).square().clamp_min(1e-30)
+    low, high = torch.zeros_like(t), torch.where(aims == classes, 0, torch.inf).to(t)
+    for turn in range(SCANS + BISECTIONS):
+        if len(rows := (high.isinf() if turn < SCANS else high.isfinite() & (high > 0)).nonzero()[:, 0]) == 0:
+            continue
+        trial = t * GROWTH**turn if turn < SCANS else (low + high.nan_to_num(posinf=0)) / 2
+        logits = evaluator.exact(path.at(trial)[rows])
+        reached = margin(logits, Goal(aims[rows], True, goal.temperature[rows])) > evaluator.slack(logits)
+        high[rows[reached]], low[rows[~reached]] = trial[rows[reached]], trial[rows[~reached]]
+    return Counterfactuals(images, classes, aims, path.step, high)
+
+
+def counterfactuals(
+    model: Model, images: Any, targets: Any = None, *, device: str | torch.device | None = None
+) -> Counterfactuals:
+    """For each image, the change along the gradient that makes the model answer `targets`, or its runner-up."""
+    lens, parts = Lens(as_classifier(model, device)), []
+    for block in lens.blocks(images, targets):
+        with lens.on(Batch(block.images, block.indices)) as question:
+            parts.append([value.to(block.images.device) for value in vars(transport(question, block.labels)).values()])
+    return Counterfactuals(*map(torch.cat, zip(*parts, strict=True)))

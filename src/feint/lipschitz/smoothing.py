@@ -1,0 +1,52 @@
+"""Randomized smoothing (Cohen et al., 2019): a radius for the majority vote under Gaussian noise."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.core import random
+from feint.core.execution.evaluator import Evaluator
+from feint.core.losses import is_valid
+from feint.errors import InputError
+
+GUESSES = 100
+VALUES_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """Each image's radius is wrong with a chance of at most 1 - `confidence`."""
+
+    sigma: float
+    samples: int = 1000
+    confidence: float = 0.999
+
+    def __post_init__(self) -> None:
+        if not (0 < self.sigma < math.inf and self.samples >= 1 and 0 < self.confidence < 1):
+            raise InputError("Smoothing needs a sigma above 0, at least 1 sample, and a confidence between 0 and 1.")
+
+    def certify(self, evaluator: Evaluator, images: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The smoothed model's classes, with -1 where it abstains, and their l2 radii."""
+        guess = self._answers(evaluator, images, random.derive(keys, 0), GUESSES).mode(1).values
+        votes = (self._answers(evaluator, images, random.derive(keys, 1), self.samples) == guess[:, None]).sum(1)
+        radius = self.radius(votes) * (guess >= 0)
+        return torch.where(radius > 0, guess, -1), radius.to(images.dtype)
+
+    def radius(self, votes: Tensor) -> Tensor:
+        """From the Clopper-Pearson lower bound on the share of the votes."""
+        from scipy.special import betaincinv, ndtri  # slow to import, and only needed here
+
+        counts = votes.cpu().numpy()
+        share = betaincinv(counts.clip(min=1), self.samples - counts + 1, 1 - self.confidence) * (counts > 0)
+        return torch.from_numpy(self.sigma * ndtri(share.clip(min=0.5))).float().to(votes.device)
+
+    def _answers(self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int) -> Tensor:
+        answers = []
+        for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
+            uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
+            noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
+            logits = evaluator.exact(noisy.flatten(0, 1))
+            answers.append(torch.where(is_valid(logits), evaluator.prediction(logits), -1).view(len(images), -1))
+        return torch.cat(answers, 1)

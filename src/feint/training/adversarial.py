@@ -1,0 +1,106 @@
+"""The objectives that train on a short attack from a random start."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from feint.core.findings import Finding
+from feint.core.settings import setting
+from feint.training.course import Course, Move, away_from
+from feint.training.objectives import USUAL_REACH, WATCHING_STEPS, Objective, mixed_loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guarded(Objective):
+    """A short attack, watched for catastrophic overfitting: a model that learns to mislead just that attack.
+
+    When that sets in, the weights go back to the last sound epoch, and the attack takes more and smaller steps.
+    """
+
+    gap: float = setting(0.15, "how far accuracy under PGD-10 may fall below that under the attack trained on")
+
+    def first_attack(self) -> tuple[int, float]:
+        """Its steps, and their size as a share of eps."""
+        raise NotImplementedError
+
+    def attack(self, course: Course) -> tuple[int, float]:
+        if "steps" not in course.memory:
+            return self.first_attack()
+        return int(course.memory["steps"]), USUAL_REACH / int(course.memory["steps"])
+
+    def review(self, course: Course, epoch: int) -> Move:
+        move, weights = super().review(course, epoch), course.classifier.state_dict()
+        steps, step_size = self.attack(course)
+        best = max((earlier.attacked for earlier in course.history), default=0)
+        # An undefended model shows the gap too, so accuracy must also have fallen, or be next to nothing.
+        is_suspect = epoch > 0 and steps < WATCHING_STEPS and move.attacked < max(0.05, 0.8 * best)
+        if is_suspect and (own := course.accuracy_under(steps, step_size)) - move.attacked > self.gap:
+            course.classifier.load_state_dict({name: course.memory[f"sound.{name}"] for name in weights})
+            course.memory["steps"] = torch.tensor(more := max(4, 2 * steps))
+            cause = f"After epoch {epoch}, the attack trained on left {own:.0%} right but PGD-10 {move.attacked:.0%}."
+            remedy = f"The weights went back to the last sound epoch, and any further ones used {more} steps."
+            course.findings.append(Finding("catastrophic-overfitting", cause, remedy))
+            return move
+        course.memory |= {f"sound.{name}": value.clone() for name, value in weights.items()}
+        return move
+
+
+@dataclass(frozen=True, kw_only=True)
+class Iterated(Guarded):
+    steps: int = setting(5, "gradient steps", least=1)
+    reach: float = setting(USUAL_REACH, "the steps' total length, as a multiple of eps")
+
+    def first_attack(self) -> tuple[int, float]:
+        return self.steps, self.reach / self.steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(Iterated):
+    """The loss at the worst point that PGD finds (Madry et al., 2018)."""
+
+    name = "pgd"
+
+    clean: float = setting(0.0, "the weight of the clean loss", most=1)
+    stretch: float = setting(1.0, "train at this multiple of eps; above 1 trades clean for robust accuracy")
+
+    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+        perturbed = course.perturbed(x, away_from(y), *self.attack(course), eps=self.stretch * course.radius)
+        return mixed_loss(course, x, perturbed, y, self.clean)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fast(Guarded):
+    """One step from a random start (Wong et al., 2020)."""
+
+    name = "fast"
+
+    step_size: float = setting(1.25, "as a share of eps")
+
+    def first_attack(self) -> tuple[int, float]:
+        return 1, self.step_size
+
+    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+        return mixed_loss(course, x, course.perturbed(x, away_from(y), *self.attack(course)), y, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRADES(Iterated):
+    """The clean loss, plus how far the answer can be moved (Zhang et al., 2019)."""
+
+    name = "trades"
+
+    beta: float = setting(6.0, "the weight of the divergence")
+
+    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+        course.view.refresh()
+        clean = course.view.scores(x)
+        # The divergence has no slope at the image, and a start much closer than this is lost in bfloat16.
+        perturbed = course.perturbed(x, lambda z, rows: divergence(clean[rows], z), *self.attack(course), start=0.5)
+        first, second = course.forward(torch.cat([x, perturbed])).chunk(2)
+        return functional.cross_entropy(first, y) + self.beta * divergence(first, second).mean()
+
+
+def divergence(clean: Tensor, moved: Tensor) -> Tensor:
+    return functional.kl_div(moved.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(1)
