@@ -14,7 +14,7 @@ from feint.training import DeepFool
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shared", type=Path, help="the folder with data/; see docs/benchmarks.md")
-parser.add_argument("--images", type=int, default=60_000, help="to fine-tune on")
+parser.add_argument("--images", type=int, default=15_000, help="to fine-tune on")
 parser.add_argument("--plot", type=Path, default=Path("deepfool-tuning.png"))
 arguments = parser.parse_args()
 
@@ -26,6 +26,7 @@ tunings = {
     "DeepFool": DeepFool(),
     "DeepFool, alpha 2": DeepFool(alpha=2),
     "DeepFool, alpha 3": DeepFool(alpha=3),
+    "DeepFool, anew each epoch": DeepFool(timing="each-epoch"),
     "FGSM": DeepFool(source="fgsm"),
     "clean": DeepFool(alpha=0),
 }
@@ -44,7 +45,9 @@ table_row("nothing", f"{before[0]:.1%}", f"{before[1]:.3f}", f"{before[2]:.3f}")
 for name, method in tunings.items():
     chosen = slice(arguments.images)
     norm, bound = ("linf", eps) if method.source == "fgsm" else ("l2", 1.0)
-    tuned = feint.train(start, x[chosen], y[chosen], method, norm=norm, eps=bound, test=test)
+    tuned = feint.train(
+        start, x[chosen], y[chosen], method, norm=norm, eps=bound, rate=5e-4, test=test
+    )  # half the first rate
     error, *after = measures(tuned.model)
     table_row(
         name, f"{error:.1%}", *(f"{new:.3f} ({new / old - 1:+.0%})" for old, new in zip(before[1:], after, strict=True))

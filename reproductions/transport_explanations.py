@@ -35,7 +35,8 @@ training = load_images(arguments.data, constrained)
 twin = feint.train(layers, *training, "standard", epochs=arguments.epochs, rate=2e-3, test=(x[:2], y[:2])).model
 
 table_row("Network", "Accuracy", *METRICS, header=True)
-for name, model in (("1-Lipschitz", constrained), ("unconstrained", twin)):
+models = {"demo:lipschitz": constrained, "its twin": twin, "demo:standard": feint.load_model("demo:standard")}
+for name, model in models.items():
     means = feint.score_explanations(model, x, "saliency", metrics=METRICS, neighbours=20).values["saliency"]
     accuracy = feint.attack(model, x, y, "fgsm", eps=0).clean_accuracy
     table_row(name, f"{accuracy:.1%}", *(f"{means[metric].mean():.3g}" for metric in METRICS))

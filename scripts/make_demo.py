@@ -19,7 +19,7 @@ CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shi
 RECIPES = {
     "standard": "new:cnn --method standard --epochs 6",
     "adversarial": "new:cnn --method pgd --steps 2 --reach 2.2 --eps 0.05 --epochs 6",
-    "lipschitz": "new:lipschitz-cnn --method hkr --margin 0.2 --norm l2 --eps 36/255 --epochs 22 --batch 400",
+    "lipschitz": "new:lipschitz-cnn --method hkr --margin 0.4 --norm l2 --eps 36/255 --epochs 22 --batch 400",
 }
 
 

@@ -30,6 +30,6 @@ def explanation_sheet(result: StoredExplanation) -> Sheet:
     sections.append(Section("Pictures", "In a map, brighter is more evidence for the class.", strips=result.gallery))
     if result.counterfactuals:
         note = "The path x - t f(x) grad f(x), where f is the answer's lead over the other class. In a network trained "
-        note += "with hkr it follows the transport between the classes; in an ordinary one it looks like noise."
+        note += "with hkr it follows the transport between the classes."
         sections.append(Section("What would have to change", note, strips=result.counterfactuals))
     return Sheet(headline, [], sections + unjudged_sections(result.unjudged))

@@ -83,7 +83,8 @@ class Loop:
     def _epoch(self, epoch: int, advance: Advance | None) -> float:
         course, schedule, accelerator = self.course, self.schedule, self.accelerator
         device, seed = course.classifier.device, course.seed * 1_000_003 + epoch
-        order = torch.randperm(len(course.pool), generator=torch.Generator().manual_seed(seed))
+        pool = self.objective.images(course)
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
         # Equal parts, so that none is left with a single image, on which batch norm fails.
         batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
         total = torch.zeros((), device=device)
@@ -92,7 +93,7 @@ class Loop:
             for number, rows in enumerate(batches):
                 course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
                 rows = rows[accelerator.process_index :: accelerator.num_processes]
-                x, y = course.pool.pixels(rows, device), course.pool.classes[rows].to(device)
+                x, y = pool.pixels(rows, device), pool.classes[rows].to(device)
                 loss = self.objective.loss(course, jostled(x) if schedule.augment else x, y)
                 for group in self.optimiser.param_groups:
                     group["lr"] = schedule.rate * warm_cosine(course.done)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from feint.core.settings import Settings, setting
+from feint.generators.fitting import Pool
 from feint.training.course import Course, Move, away_from
 
 USUAL_REACH, WATCHING_STEPS = 2.5, 10
@@ -21,6 +22,10 @@ class Objective(Settings):
 
     def prepare(self, course: Course) -> None:
         """Once, on the model as it was given."""
+
+    def images(self, course: Course) -> Pool:
+        """For the coming epoch."""
+        return course.pool
 
     def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
         return functional.cross_entropy(course.forward(x), y)

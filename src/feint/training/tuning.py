@@ -20,8 +20,16 @@ class DeepFool(Objective):
 
     alpha: float = setting(1.0, "the factor on each perturbation; 0 is the control, with clean images")
     source: Literal["deepfool", "fgsm"] = setting("deepfool", "where they come from; fgsm takes a step of eps")
+    timing: Literal["once", "each-epoch"] = setting("once", "when they are made; the paper has once")
 
     def prepare(self, course: Course) -> None:
+        if self.timing == "once":
+            course.pool = self._perturbed(course)
+
+    def images(self, course: Course) -> Pool:
+        return course.pool if self.timing == "once" else self._perturbed(course)
+
+    def _perturbed(self, course: Course) -> Pool:
         pool, parts = course.pool, []
         for rows in torch.arange(len(pool)).split(max(1, 2**22 // pool.images[0].numel())) if self.alpha else ():
             x = pool.pixels(rows, course.classifier.device)
@@ -31,7 +39,7 @@ class DeepFool(Objective):
                 result = attack(course.classifier, x, pool.classes[rows], "deepfool", norm=course.norm.name)
                 found = x.lerp(result.adversarial, 1.02)  # the paper's overshoot, which `attack` takes back
             parts.append(x.lerp(found, self.alpha).clamp_(0, 1).cpu())
-        course.pool = Pool(torch.cat(parts), pool.classes) if parts else pool
+        return Pool(torch.cat(parts), pool.classes) if parts else pool
 
     def review(self, course: Course, epoch: int) -> Move:
         result = attack(course.classifier, course.watched[0], None, "deepfool", norm="l2")
