@@ -53,6 +53,10 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
 
+    def noise_seed(self, seed: int) -> int:
+        """For any noise inside the model, so that each block of a run has its own."""
+        return seed * 1_000_003 + int(self.indices[0])
+
     def readable(self) -> "Batch":
         """Without the placeholders."""
         if not any(self.errors or ()):

@@ -18,7 +18,6 @@ from feint.core.result import Result, Stage, Status
 from feint.core.rows import choose, where_true
 from feint.core.run import Run
 from feint.core.threat import Threat
-from feint.errors import InputError
 
 NOT_A_NUMBER = "the model returned NaN or infinity"
 NO_ANSWER = "the model raised an exception or gave no valid answer"
@@ -35,9 +34,7 @@ class Block:
         named = {"label": batch.labels, "target": batch.targets}
         highest = {name: int(classes.max()) for name, classes in named.items() if classes is not None}
         for name, number in highest.items():
-            if number >= evaluator.classes and not evaluator.open_ended:
-                known = f"the model has only the classes 0 to {evaluator.classes - 1}"
-                raise InputError(f"There is a {name} {number}, but {known}; classes are counted from 0.")
+            evaluator.require_class(number, name)
         self.keys = random.image_keys(job.seed, batch.indices.to(images.device))
         self.checks = torch.full_like(self.keys, evaluator.verdict_draws)
         self.logits = evaluator.clean(images, max(highest.values(), default=0), self._check_again)

@@ -36,7 +36,7 @@ class Worker:
 
     def process(self, batch: Batch) -> Result:
         self.job.require(batch.targets is not None, self.classifier.access)
-        with borrowed(self.classifier, self.job.seed * 1_000_003 + int(batch.indices[0])):
+        with borrowed(self.classifier, batch.noise_seed(self.job.seed)):
             images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
             if self.evaluator is None:
                 real = [row for row, error in enumerate(batch.errors or ["", ""][: len(batch)]) if not error]

@@ -13,7 +13,6 @@ from feint.core.batch import Batch, block_size
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
-from feint.errors import InputError
 from feint.explaining.methods import Explainer, Method
 
 
@@ -47,12 +46,11 @@ class Lens:
     @contextmanager
     def on(self, batch: Batch) -> Iterator[Question]:
         """About the batch's labels or, if it has none, the model's predictions."""
-        with borrowed(self.classifier, self.seed * 1_000_003 + int(batch.indices[0])):
+        with borrowed(self.classifier, batch.noise_seed(self.seed)):
             images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
             evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images)
             classes = evaluator.scores(images, True).argmax(1) if batch.labels is None else batch.labels
-            if (highest := int(classes.max())) >= evaluator.classes:
-                raise InputError(f"There is a class {highest}, but the model has only 0 to {evaluator.classes - 1}.")
+            evaluator.require_class(int(classes.max()))
             keys = random.image_keys(self.seed, batch.indices.to(images.device))
             yield Question(evaluator, images, classes.to(images.device), keys)
 

@@ -14,7 +14,7 @@ from feint.core import random
 from feint.core.classifier import explanation_in, scores_in
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.outputs import as_table
-from feint.core.execution.patience import Again
+from feint.core.execution.patience import Again, for_chunk
 from feint.errors import InputError
 from feint.explaining.taps import Guided, Spot, SpotFinder, Tap
 
@@ -69,8 +69,7 @@ class Explainer:
             subject = _Subject(evaluator, x[rows], classes[rows], keys[rows], precise)
             maps = _ATTRIBUTIONS[method](subject, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
             if method not in _ONE_PASS or evaluator.survey.noisy:
-                offset_again = None if again is None else lambda some: again(some + rows.start)
-                return evaluator.scores(x[rows], precise, offset_again), maps
+                return evaluator.scores(x[rows], precise, for_chunk(again, rows)), maps
             return subject.logits, maps
 
         kind = "scores" if method in ("gradcam", "occlusion", "random") else "gradients"

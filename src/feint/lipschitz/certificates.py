@@ -13,7 +13,6 @@ from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.core.losses import is_valid
-from feint.errors import InputError
 from feint.lipschitz.bounds import Bound, bound
 from feint.lipschitz.smoothing import Smoothing
 
@@ -48,14 +47,13 @@ def certificates(
     evaluator: Evaluator | None = None
     proof: Bound | None = None
     for batch in batches:
-        with borrowed(classifier, seed * 1_000_003 + int(batch.indices[0])):
+        with borrowed(classifier, batch.noise_seed(seed)):
             images = batch.images.to(classifier.device)
             evaluator = evaluator or Evaluator(classifier, images)
             logits = evaluator.clean(images, 0)
             prediction = torch.where(is_valid(logits), evaluator.prediction(logits), -1)
             labels = prediction.clamp_min(0) if batch.labels is None else batch.labels.to(images.device)
-            if (highest := int(labels.max())) >= evaluator.classes and not evaluator.open_ended:
-                raise InputError(f"There is a label {highest}, but the model has only 0 to {evaluator.classes - 1}.")
+            evaluator.require_class(int(labels.max()), "label")
             if smoothing is None:
                 proof = proof or bound(evaluator.classifier, images)
                 radius = proof.radius(evaluator, images, labels)

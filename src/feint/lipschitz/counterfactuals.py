@@ -11,8 +11,7 @@ from feint.core.batch import Batch
 from feint.core.classifier import Model, as_classifier
 from feint.core.losses import Goal, margin
 from feint.core.norms import L2, usable
-from feint.core.rows import per_row, pick
-from feint.errors import InputError
+from feint.core.rows import per_row, pick, where_true
 from feint.explaining.lens import Lens, Question
 
 SCANS, GROWTH, BISECTIONS = 24, 1.3, 10
@@ -42,8 +41,8 @@ def transport(question: Question, targets: Tensor | None) -> Counterfactuals:
     """`question` is about the predicted classes. Without `targets`, each image's is the runner-up."""
     evaluator, images, classes = question.evaluator, question.images, question.classes
     goal = Goal.plain(classes)
-    if targets is not None and int(targets.max()) >= evaluator.classes:
-        raise InputError(f"There is a class {int(targets.max())}, but the model has only 0 to {evaluator.classes - 1}.")
+    if targets is not None:
+        evaluator.require_class(int(targets.max()))
     aims = goal.rivals(evaluator.scores(images, True), 1)[:, 0] if targets is None else targets.to(classes)
 
     def lead(logits: Tensor, rows: slice) -> Tensor:
@@ -55,7 +54,7 @@ def transport(question: Question, targets: Tensor | None) -> Counterfactuals:
     t = 0.5 / L2.size(usable(images, -gradient)).square().clamp_min(1e-30)
     low, high = torch.zeros_like(t), torch.where(aims == classes, 0, torch.inf).to(t)
     for turn in range(SCANS + BISECTIONS):
-        if len(rows := (high.isinf() if turn < SCANS else high.isfinite() & (high > 0)).nonzero()[:, 0]) == 0:
+        if len(rows := where_true(high.isinf() if turn < SCANS else high.isfinite() & (high > 0))) == 0:
             continue
         trial = t * GROWTH**turn if turn < SCANS else (low + high.nan_to_num(posinf=0)) / 2
         logits = evaluator.exact(path.at(trial)[rows])

@@ -89,6 +89,11 @@ class Evaluator:
             return 1e-3
         return {torch.float64: 1e-12, torch.float32: 1e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
 
+    def require_class(self, number: int, noun: str = "class") -> None:
+        if number >= self.classes and not self.open_ended:
+            known = f"the model has only the classes 0 to {self.classes - 1}"
+            raise InputError(f"There is a {noun} {number}, but {known}; classes are counted from 0.")
+
     def slack(self, clean_logits: Tensor) -> Tensor:
         """Per image, the exact margin above which a success holds in any batch or on fresh draws."""
         if self.survey.noisy:

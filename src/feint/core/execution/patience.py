@@ -17,6 +17,11 @@ TRIES_TOGETHER, TRIES_ALONE = 2, 10
 PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)
 
 
+def for_chunk(again: Again | None, rows: slice) -> Again | None:
+    """`again`, for rows that are counted from the start of a chunk."""
+    return None if again is None else lambda some: again(some + rows.start)
+
+
 def insist(call: Callable[[], Output], pauses: tuple[float, ...] = PAUSES[:6]) -> Output:
     """The call's value, tried once after each pause."""
     for pause in pauses:
@@ -45,8 +50,7 @@ class Patience:
     def ask(self, call: Callable[[Tensor], Tensor], x: Tensor, rows: slice, again: Again | None, width: int) -> Tensor:
         """`call(x[rows])`, which is a table of this width."""
         answers = x.new_full((len(x[rows]), width), torch.nan)
-        offset_again = None if again is None else lambda some: again(some + rows.start)
-        self._fill(answers, call, x[rows], torch.arange(len(answers)), offset_again, repeated=False)
+        self._fill(answers, call, x[rows], torch.arange(len(answers)), for_chunk(again, rows), repeated=False)
         return answers
 
     def _fill(
