@@ -9,18 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import foolbox
 import peers
 import torch
-import torchattacks
 from common import Materials, parser, row, timed
-from pyautoattack.square import SquareAttack
+from peer_methods import QUERIES, boundary, bounded, hopskipjump, one_pixel
 from torch import Tensor, nn
 
 import feint
 from feint.core.execution.evaluator import Evaluator
 
-RESNET, QUERIES = "timm:resnet50.tv_in1k", 1000
+RESNET = "timm:resnet50.tv_in1k"
 SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.tv_in1k"
 
 
@@ -42,29 +40,16 @@ def model_clock() -> Iterator[list[float]]:
         Evaluator._pass = original
 
 
-def from_foolbox(attack: foolbox.Attack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return attack(foolbox.PyTorchModel(model, (0, 1), device=x.device), x, y, epsilons=None)[0]
-
-
-def square(norm: str, eps: float, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return SquareAttack(model, norm=norm, eps=eps, n_queries=QUERIES, seed=0, device=x.device).perturb(x, y)
-
-
-def one_pixel(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return torchattacks.OnePixel(model, pixels=1, steps=19, popsize=50)(x, y)
-
-
 def cifar() -> None:
-    # The peers' steps are set to use about 1,000 queries. Where an attack has no peer, the nearest one stands in.
-    boundary = partial(from_foolbox, foolbox.attacks.BoundaryAttack(steps=900))
-    hopskipjump = partial(from_foolbox, foolbox.attacks.HopSkipJumpAttack(steps=5))
+    # Where an attack has no peer, the nearest one stands in.
+    square = partial(bounded, "square")
     cases: list[tuple[str, Callable, str, float | None, int, list[str]]] = [
         ("Foolbox Boundary", boundary, "l2", None, 30, ["boundary"]),
         ("Foolbox HopSkipJump", hopskipjump, "l2", None, 30, ["hopskipjump", "cgba"]),
         ("torchattacks OnePixel", one_pixel, "l0", 1, 30, ["one-pixel", "sparse-rs"]),
-        ("pyautoattack Square", partial(square, "Linf", 8 / 255), "linf", 8 / 255, 200, ["square"]),
-        ("pyautoattack Square", partial(square, "Linf", 8 / 255), "linf", 8 / 255, 1000, ["square"]),
-        ("pyautoattack Square", partial(square, "L2", 1.0), "l2", 1.0, 200, ["square", "ppba"]),
+        ("pyautoattack Square", partial(square, "linf", 8 / 255), "linf", 8 / 255, 200, ["square"]),
+        ("pyautoattack Square", partial(square, "linf", 8 / 255), "linf", 8 / 255, 1000, ["square"]),
+        ("pyautoattack Square", partial(square, "l2", 1.0), "l2", 1.0, 200, ["square", "ppba"]),
     ]
     row("Attack", "Threat", "Broken", "Median l2", "Queries", "ms per query", "Faster by", "Overhead", header=True)
     for peer_name, peer, norm, eps, count, names in cases:

@@ -9,8 +9,8 @@ import warnings
 import numpy as np
 import peers
 import quantus
-from captum import attr
 from common import Materials, parser, row, timed
+from peer_methods import captum_maps
 from torch import Tensor, nn
 
 import feint
@@ -21,28 +21,9 @@ from feint.explaining.metrics import spearman
 RESNET, SMALL_RESNET = "timm:resnet50.tv_in1k", "timm:resnet18.a1_in1k"
 
 
-def plain(method: str, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    window = (3, 28, 28)
-    if method == "gradcam":
-        maps = attr.LayerGradCam(model, model.model.layer4).attribute(x, y, relu_attributions=True)
-        return attr.LayerAttribution.interpolate(maps, x.shape[2:], "bilinear")[:, 0]
-    return {
-        "saliency": lambda: attr.Saliency(model).attribute(x, y),
-        "gradient-x-input": lambda: attr.InputXGradient(model).attribute(x, y),
-        "guided-backprop": lambda: attr.GuidedBackprop(model).attribute(x, y),
-        "integrated-gradients": lambda: attr.IntegratedGradients(model).attribute(x, target=y, internal_batch_size=16),
-        "occlusion": lambda: attr.Occlusion(model).attribute(x, window, window, target=y, perturbations_per_eval=8),
-        "smoothgrad": lambda: (
-            attr.NoiseTunnel(attr.Saliency(model))
-            .attribute(x, nt_samples=50, nt_samples_batch_size=8, stdevs=0.2, target=y, abs=False)
-            .abs()
-        ),
-    }[method]().mean(1)
-
-
 def compared(method: str, name: str, count: int) -> tuple[nn.Module, Tensor, Tensor, Tensor]:
     model, x, y = materials.problem(name, count, start=500)
-    theirs, peer_seconds = timed(peers.in_batches, lambda x, y: plain(method, model, x, y), x, y, 16)
+    theirs, peer_seconds = timed(peers.in_batches, lambda x, y: captum_maps(method, model, x, y), x, y, 16)
     ours, seconds = timed(feint.explain, model, x, method, classes=y)
     agreement = spearman(ours, theirs)[theirs.flatten(1).any(1)].min()
     row(f"{name}, {count} photographs", method, f"{agreement:.4f}", *times(peer_seconds, seconds))

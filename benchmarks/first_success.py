@@ -3,29 +3,23 @@
 python benchmarks/first_success.py SHARED [--parts attacks audit]
 """
 
+from functools import partial
+
 import peers
-import torch
-import torchattacks
 from common import Materials, parser, peak_memory, python_memory, row, timed
-from pyautoattack.autopgd_base import APGDAttack
-from pyautoattack.square import SquareAttack
+from peer_methods import bounded
 
 import feint
 from feint.attacks import APGD, BIM, FGSM, PGD, Square
 
 RESNET = "timm:resnet50.tv_in1k"
-
-
-def pairs(model: torch.nn.Module, norm: str, eps: float) -> dict:
-    """The same attack, with the same steps, in feint and in the peer."""
-    shared = {"norm": norm.capitalize(), "eps": eps, "seed": 0, "device": materials.device}
-    return {
-        "FGSM": (FGSM(), "torchattacks", torchattacks.FGSM(model, eps)),
-        "BIM-10": (BIM(), "torchattacks", torchattacks.BIM(model, eps, eps / 4, 10)),
-        "PGD-40": (PGD(), "torchattacks", torchattacks.PGD(model, eps, eps / 10, 40)),
-        "APGD-100": (APGD(), "pyautoattack", APGDAttack(model, **shared).perturb),
-        "Square-1000": (Square(steps=1000), "pyautoattack", SquareAttack(model, n_queries=1000, **shared).perturb),
-    }
+PAIRS = {
+    "FGSM": (FGSM(), "torchattacks"),
+    "BIM-10": (BIM(), "torchattacks"),
+    "PGD-40": (PGD(), "torchattacks"),
+    "APGD-100": (APGD(), "pyautoattack"),
+    "Square-1000": (Square(steps=1000), "pyautoattack"),
+}
 
 
 def attacks() -> None:
@@ -48,7 +42,8 @@ def attacks() -> None:
     ):
         model, x, y = materials.problem(name, count)
         for label in chosen:
-            ours, peer_name, peer = pairs(model, norm, eps)[label]
+            ours, peer_name = PAIRS[label]
+            peer = partial(bounded, ours.name, norm, eps, model)
             theirs, peer_seconds = timed(peers.in_batches, peer, x, y, batch)
             result, seconds = timed(feint.attack, model, x, y, ours, norm=norm, eps=eps)
             survivors = (peers.count_correct(model, points, y) for points in (theirs, result.adversarial))

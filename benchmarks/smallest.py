@@ -4,66 +4,14 @@ python benchmarks/smallest.py SHARED [--parts deepfool attacks jsma]
 """
 
 import statistics
-import sys
-import types
-from collections.abc import Callable
-from functools import partial
 
-import foolbox
 import torch
 from common import Materials, parser, peak_memory, row, timed
+from peer_methods import SMALLEST
 from torch import Tensor, nn
 
 import feint
 from feint.core.norms import NORMS
-
-sys.modules["visdom"] = types.ModuleType("visdom")  # adv-lib imports it for a logger that is not used here
-from adv_lib import attacks as adv_lib  # noqa: E402
-
-Peer = Callable[[nn.Module, Tensor, Tensor], Tensor]
-
-
-def from_foolbox(attack: foolbox.Attack) -> Peer:
-    return lambda model, x, y: attack(foolbox.PyTorchModel(model, (0, 1), device=x.device), x, y, epsilons=None)[0]
-
-
-# Norm, then feint's name of the attack, then its versions elsewhere. Iterative attacks get 100 steps,
-# and Carlini-Wagner 100 for each value of c; first steps are the FMN paper's for each norm.
-PEERS: dict[str, dict[str, dict[str, Peer]]] = {
-    "l2": {
-        "deepfool": {"Foolbox": from_foolbox(foolbox.attacks.L2DeepFoolAttack())},
-        "superdeepfool": {"adv-lib": adv_lib.sdf},
-        "cw": {
-            "Foolbox": from_foolbox(foolbox.attacks.L2CarliniWagnerAttack(6, steps=100, initial_const=0.1)),
-            "adv-lib": partial(adv_lib.carlini_wagner_l2, binary_search_steps=6, max_iterations=100, initial_const=0.1),
-        },
-        "fmn": {
-            "Foolbox": from_foolbox(foolbox.attacks.L2FMNAttack(steps=100)),
-            "adv-lib": partial(adv_lib.fmn, norm=2, steps=100),
-        },
-        "ddn": {"adv-lib": partial(adv_lib.ddn, steps=100, levels=None)},
-    },
-    "linf": {
-        "deepfool": {"Foolbox": from_foolbox(foolbox.attacks.LinfDeepFoolAttack())},
-        "fmn": {
-            "Foolbox": from_foolbox(foolbox.attacks.LInfFMNAttack(steps=100, max_stepsize=10)),
-            "adv-lib": partial(adv_lib.fmn, norm=float("inf"), steps=100, α_init=10),
-        },
-    },
-    "l1": {
-        "fmn": {
-            "Foolbox": from_foolbox(foolbox.attacks.L1FMNAttack(steps=100)),
-            "adv-lib": partial(adv_lib.fmn, norm=1, steps=100),
-        },
-    },
-    "l0": {
-        "fmn": {
-            "Foolbox": from_foolbox(foolbox.attacks.L0FMNAttack(steps=100, max_stepsize=5)),
-            "adv-lib": partial(adv_lib.fmn, norm=0, steps=100, α_init=5, γ_init=0.3),
-        },
-        "sigma-zero": {"adv-lib": partial(adv_lib.sigma_zero, num_steps=100)},
-    },
-}
 
 
 def judged(model: nn.Module, x: Tensor, y: Tensor, adversarial: Tensor, norm: str) -> tuple[float, int]:
@@ -78,7 +26,7 @@ def judged(model: nn.Module, x: Tensor, y: Tensor, adversarial: Tensor, norm: st
 def contest(problem: tuple[nn.Module, Tensor, Tensor], model: str, norm: str, name: str) -> None:
     """A row for the peer with the smallest median, the faster if they tie, and feint's attack of the same name."""
     runs = []
-    for tool, peer in PEERS[norm][name].items():
+    for tool, peer in SMALLEST[norm][name].items():
         adversarial, seconds = timed(peer, *problem)
         runs.append((*judged(*problem, adversarial.detach(), norm), seconds, tool))
     median, broken, peer_seconds, tool = min(runs, key=lambda run: (run[0], run[2]))
@@ -121,7 +69,7 @@ def attacks() -> None:
     for model in ("cifar10_resnet20", "cifar10_resnet20_adv"):
         problem = materials.correct(model, 100)
         for norm in arguments.norms:
-            for name in PEERS[norm]:
+            for name in SMALLEST[norm]:
                 contest(problem, model, norm, name)
             result, seconds = timed(feint.audit, *problem, norm=norm)
             row(model, norm, "audit", "", "", "", "", *figures(problem, result, norm), f"{seconds:.2f}", "")
@@ -138,7 +86,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (deepfool, attacks, jsma)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    options.add_argument("--norms", nargs="+", choices=PEERS, default=list(PEERS))
+    options.add_argument("--norms", nargs="+", choices=SMALLEST, default=list(SMALLEST))
     arguments = options.parse_args()
     materials = Materials(arguments)
     for name in arguments.parts:

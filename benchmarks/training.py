@@ -3,12 +3,8 @@
 python benchmarks/training.py SHARED [--parts epoch sturdy]
 """
 
-import copy
-
-import torch
-from art.defences.trainer import AdversarialTrainerMadryPGD
-from art.estimators.classification import PyTorchClassifier
 from common import Materials, parser, row, timed
+from peer_methods import pgd_epoch
 
 import feint
 from feint.networks import Blueprint, Network
@@ -22,21 +18,8 @@ def epoch() -> None:
     row("Network", "ART s", "feint s", "Faster by", header=True)
     for name in ("lenet", "resnet"):
         network = Network(Blueprint(name, (1, 28, 28), 10)).to(materials.device)
-        theirs = copy.deepcopy(network)
-        wrapped = PyTorchClassifier(
-            theirs,
-            torch.nn.CrossEntropyLoss(),
-            (1, 28, 28),
-            10,
-            torch.optim.Adam(theirs.parameters()),
-            clip_values=(0, 1),
-        )
-        trainer = AdversarialTrainerMadryPGD(
-            wrapped, nb_epochs=1, batch_size=128, eps=EPS, eps_step=EPS / 4, max_iter=7
-        )
-        trainer.trainer.attacks[0].set_params(batch_size=128)  # its default of 32 is slower
         # feint keeps 256 of the images back to watch, and the time to attack them is in its epoch.
-        peer_seconds = timed(trainer.fit, x[256:].numpy(), y[256:].numpy())[1]
+        peer_seconds = timed(pgd_epoch, EPS, network, x[256:], y[256:])[1]
         trained = feint.train(network, x, y, PGD(steps=7, reach=7 / 4), eps=EPS, epochs=1, test=(x[:2], y[:2]))
         seconds = trained.history[-1].seconds
         row(name, f"{peer_seconds:.1f}", f"{seconds:.1f}", f"{peer_seconds / seconds:.1f}x")
