@@ -16,7 +16,7 @@ from peer_methods import QUERIES, boundary, bounded, hopskipjump, one_pixel
 from torch import Tensor, nn
 
 import feint
-from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.runner import Runner
 
 RESNET = "timm:resnet50.tv_in1k"
 SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.tv_in1k"
@@ -25,7 +25,7 @@ SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.
 @contextmanager
 def model_clock() -> Iterator[list[float]]:
     """The seconds spent inside passes through the model."""
-    seconds, original = [0.0], Evaluator._pass
+    seconds, original = [0.0], Runner.logits
 
     def clocked(*arguments: object) -> Tensor:
         start = time.perf_counter()
@@ -33,11 +33,11 @@ def model_clock() -> Iterator[list[float]]:
         seconds[0] += time.perf_counter() - start
         return logits
 
-    Evaluator._pass = clocked
+    Runner.logits = clocked
     try:
         yield seconds
     finally:
-        Evaluator._pass = original
+        Runner.logits = original
 
 
 def cifar() -> None:

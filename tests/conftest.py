@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import settings
@@ -40,3 +42,12 @@ def cli(capsys, tmp_path, monkeypatch):
         return stop.value.code, printed.out + printed.err
 
     return run
+
+
+@pytest.fixture
+def faulty(cli, tmp_path, monkeypatch):
+    """The MODEL of faulty_model.py, logging to `log`, for runs in blocks of 16 images."""
+    monkeypatch.setenv("PASS_LOG", str(tmp_path / "log"))
+    monkeypatch.setattr("feint.cli.site.MOST_PER_BLOCK", 16)
+    monkeypatch.setattr("feint.generators.fitting.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    return f"{Path(__file__).parent}/faulty_model.py:Logged"

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 import feint
-from feint.io import images as image_files
+from feint.io import limits
 from feint.io.classes import imagenet_names
 from feint.io.datasets import DataSet, open_source
 from feint.io.images import UnreadableImage, read_image
@@ -78,6 +78,8 @@ def test_folders_that_cannot_be_mapped_are_refused(tmp_path, folders, classifier
         "filename,label\nimg/a.png,2\nimg/é b.png,0\n",
         "\ufeffFile Name;Label\r\nimg\\a.png;2\r\n\r\n;\r\nimg/é b.png;0",
         'Test set, March\n\nlabel\tnote\tpath\n2.0\t"x, y"\timg/a.png\n0\t\timg/é b.png\n',
+        "FILENAME,LABEL\nIMG/A.PNG,2\nImg/É B.png,0\n",
+        "filename,label\nimg/a.png,2\nfilename,label\n./img/é b.png,00\n",
         "img/a.png, 2\nimg/é b.png, 0\n",
         "sep=;\nfilename;class\nimg/a.png;COW\nimg/é b.png;ant\n",
         unicodedata.normalize("NFD", ",filename,label,\n0,img/a.png,2,\n1,img/é b.png,0,\n"),
@@ -98,6 +100,8 @@ def test_labels_tables_as_people_save_them(tmp_path, text):
         (b"filename,label\na.png,1\n\na.png,7\n", "Line 4 .* is class 7"),
         (b"filename,label\na.png,1,2\n", "Line 2 .* more cells"),
         (b"filename,answer\na.png,1\n", "no label column"),
+        (b"filename,label\na.png,1\na.png,2\n", "Line 3 .* a second class. Line 2"),
+        (b"filename,label,Label\na.png,1,2\n", "Line 1 .* two columns"),
         (b"filename,label\n", "lists no images"),
         (b"filename,label\nb.png,1\n", "b.png.*no such file"),
         ("filename,label\né.png,1\n".encode("latin-1"), "not UTF-8"),
@@ -186,7 +190,7 @@ def test_exif_rotation_is_applied(tmp_path):
 def test_an_image_over_the_limit_or_of_another_kind_is_unreadable(tmp_path, monkeypatch):
     write(tmp_path / "a.png")
     (tmp_path / "b.png").write_bytes(gzip.compress(b"text"))
-    monkeypatch.setattr(image_files, "MOST_PIXELS", 15)
+    monkeypatch.setattr(limits, "MOST_PIXELS", 15)
     for name, message in (("a.png", "over the limit"), ("b.png", "not one of")):
         with pytest.raises(UnreadableImage, match=message):
             read_image(tmp_path / name, None, 3)

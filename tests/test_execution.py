@@ -7,7 +7,7 @@ from torch.nn import functional
 from toys import Wrapped, convolutional
 
 import feint
-from feint.core.execution import evaluator as evaluator_module
+from feint.core.execution import routes
 from feint.core.execution.chunks import Chunker
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
@@ -41,7 +41,12 @@ def test_folding_keeps_scores_and_gradients():
     with borrowed(classifier := feint.Classifier(model), 0):
         evaluator = Evaluator(classifier, x.detach())
         logits, _, gradients = evaluator.gradients(x, lambda z, _: z[:, :1], None, False)
-        assert [layer.folded for layer in evaluator.path(False).weights.layers.values()] == [True, False, False, False]
+        assert [layer.folded for layer in evaluator.routes.path(False).weights.layers.values()] == [
+            True,
+            False,
+            False,
+            False,
+        ]
         assert torch.allclose(logits, model(x), atol=1e-5) and torch.allclose(gradients[:, 0], expected, atol=1e-5)
         bright = torch.ones(1, 3, 8, 8)
         assert torch.allclose(evaluator.scores(bright, False), model(bright), atol=1e-5)
@@ -49,7 +54,7 @@ def test_folding_keeps_scores_and_gradients():
 
 @pytest.fixture
 def always_reduce(monkeypatch):
-    monkeypatch.setattr(evaluator_module, "reduction_pays", lambda *_: True)
+    monkeypatch.setattr(routes, "reduction_pays", lambda *_: True)
 
 
 def test_bfloat16_search_gives_examples_that_hold_in_float32(always_reduce, demo_model, fashion):

@@ -92,9 +92,9 @@ def test_catastrophic_overfitting_is_noticed_and_undone(monkeypatch):
     Fast().review(course, 2)
     assert [finding.code for finding in course.findings] == ["catastrophic-overfitting"]
     assert torch.equal(model[1].weight, sound)
-    before = course.view._evaluator.backward_passes
+    before = course.view.evaluator.passes.backward
     Fast().loss(course, images, labels)
-    assert course.view._evaluator.backward_passes - before == 4 * len(images)
+    assert course.view.evaluator.passes.backward - before == 4 * len(images)
 
 
 def test_deepfool_tuning_perturbs_once_by_alpha():

@@ -14,7 +14,7 @@ from feint.core.classifier import Model, as_classifier
 from feint.core.job import Job
 from feint.core.ledger import Stop
 from feint.core.result import Result
-from feint.core.worker import Worker
+from feint.core.worker import run_job
 
 
 def attack(
@@ -43,5 +43,4 @@ def attack(
         get_attack(attack), norm, eps, queries=queries, stop=stop, seed=seed, grid=grid, others=ATTACKS.values()
     )
     batch = Batch.of(images, labels, targets, indices, starts)
-    worker = Worker(job.aided(Aids(Donors.among(batch))), as_classifier(model, device, access))
-    return Result.join([part for _, part in worker.results([batch])])
+    return run_job(job.aided(Aids(Donors.among(batch))), as_classifier(model, device, access), [batch])

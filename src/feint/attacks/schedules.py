@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from feint.core.run import State
+from feint.core.rowset import State
 
 
 def cosine(step: int, steps: int) -> float:

@@ -18,7 +18,7 @@ from feint.core.access import Access
 from feint.core.aids import Aids, Donors, as_surrogates
 from feint.core.attack import Attack
 from feint.core.batch import Batch
-from feint.core.chance import guarded
+from feint.core.chance import Watch
 from feint.core.classifier import Model, as_classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.findings import Finding
@@ -27,7 +27,7 @@ from feint.core.result import Result, Stage
 from feint.core.run import Run
 from feint.core.settings import setting
 from feint.core.threat import Threat
-from feint.core.worker import Worker
+from feint.core.worker import run_job
 from feint.errors import InputError
 
 
@@ -112,6 +112,5 @@ def audit(
     job = Job.of(Audit(effort=effort), norm, eps, queries=queries, seed=seed, grid=grid)
     batch = Batch.of(images, labels, None, indices)
     aids = Aids(Donors.among(batch), as_surrogates(surrogate))
-    worker = Worker(job.aided(aids), as_classifier(model, device, access))
-    spread = batch[:: max(1, len(batch) // 128)]
-    return Result.join([part for _, part in guarded(worker, [batch], lambda: [spread], allow=allow_chance)])
+    watch = Watch(len(batch), lambda stride: [batch[::stride]], allow_chance)
+    return run_job(job.aided(aids), as_classifier(model, device, access), [batch], watch=watch)

@@ -14,7 +14,8 @@ from feint.auditing.portfolio import RIVALS
 from feint.core.attack import Attack
 from feint.core.norms import L0, L2
 from feint.core.rows import places
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.smallest import seek_smallest
 
 WIDTHS = 0.1, 0.6

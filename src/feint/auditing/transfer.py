@@ -23,7 +23,7 @@ def transfer(parent: Run, rounds: int) -> Tensor:
     """
     surrogates, run = parent.aids.surrogates, parent.branch()
     for surrogate in surrogates:
-        surrogate.require(run.images, int(run.goal.classes.max()))
+        surrogate.require_class(run.images, int(run.goal.classes.max()))
     state = run.state(best=run.images, margin=torch.full_like(run.slack, -torch.inf))
     state.ranking = surrogates[0].scores(run.images)
     has_scores = run.access != "labels"

@@ -30,11 +30,13 @@ def command(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    ray_address: options.RayAddress = None,
     allow_chance: options.AllowChance = False,
 ) -> None:
     """Run one attack. Its own settings follow MODEL and DATA, as in --steps 40."""
     request = Request.of("attack", locals())
     from feint.attacks import get_attack
-    from feint.cli.running import run
+    from feint.cli.searching import run_search
 
-    run(request, get_attack(attack, options.own_settings(context.args, model, data)))
+    run_search(request, get_attack(attack, options.own_settings(context.args, model, data)))

@@ -30,11 +30,13 @@ def command(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    ray_address: options.RayAddress = None,
     allow_chance: options.AllowChance = False,
 ) -> None:
     """Find the worst case for each image, and report accuracy."""
     request = Request.of("audit", locals())
     from feint.auditing.audit import Audit
-    from feint.cli.running import run
+    from feint.cli.searching import run_search
 
-    run(request, Audit(effort=effort))  # type: ignore[arg-type]
+    run_search(request, Audit(effort=effort))  # type: ignore[arg-type]

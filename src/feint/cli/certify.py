@@ -27,6 +27,7 @@ def command(
     classes: options.Classes = None,
     device: options.Device = "auto",
     batch_size: options.BatchSize = None,
+    allow_chance: options.AllowChance = False,
 ) -> None:
     """Prove an l2 radius for each image within which the answer cannot change."""
     request = Request.of("certify", locals())

@@ -3,14 +3,14 @@
 import torch
 
 from feint.cli import loading, options
-from feint.cli.progress import advancing
+from feint.cli.ending import conclude, gate
+from feint.cli.progress import counting
 from feint.cli.request import Request
-from feint.cli.running import conclude, gate
 from feint.core.files import write_whole
 from feint.core.norms import L2
 from feint.core.threat import Threat
 from feint.io import output
-from feint.io.stored import StoredCertificate, Unjudged
+from feint.io.stored import StoredCertificate
 from feint.lipschitz.certificates import Certificate, certificates
 from feint.lipschitz.smoothing import Smoothing
 
@@ -25,11 +25,13 @@ def run_certify(request: Request, smoothing: Smoothing | None) -> None:
     recipe = loading.recipe(request, sets, norm=L2.name, eps=tuple(bounds), attack=method, settings=settings)
     folder, parts = loading.free_folder(request, recipe), []
     errors: list[str] = []
-    with advancing("certify") as advance:
-        for batch, part in certificates(data.classifier, data.batches(), smoothing, request.seed):
+    with counting("certify", len(data)) as advance:
+        for batch, part in certificates(
+            data.classifier, data.batches(), smoothing, request.seed, data.watch(request.allow_chance)
+        ):
             parts.append(part)
             errors += batch.errors or ()
-            advance(len(batch) / len(data))
+            advance(len(batch))
     found, names = Certificate.join(parts), list(map(data.name, data.indices))
     output.claim(folder, recipe)
     predictions = ["" if number < 0 else data.class_name(number) for number in found.prediction.tolist()]
@@ -51,7 +53,7 @@ def run_certify(request: Request, smoothing: Smoothing | None) -> None:
             (eps, found.accuracy_at(eps))
             for eps in torch.linspace(0, 1.01 * float(radii.max()) + 1e-9, CURVE_POINTS).tolist()
         ],
-        unjudged=[Unjudged(name=name, cause=cause) for name, cause in zip(names, errors, strict=True) if cause],
+        unjudged=data.unjudged(errors),
         **loading.origin(request, data.classifier),
     )
     conclude(folder, stored)

@@ -32,6 +32,8 @@ def command(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    ray_address: options.RayAddress = None,
     allow_chance: options.AllowChance = False,
 ) -> None:
     """Run several attacks on several models under one threat."""
@@ -41,6 +43,6 @@ def command(
     if len(models) > 1 and weights is not None:
         raise InputError("--weights fits one model only; to compare several, load each one's weights in its factory.")
     request = Request.of("compare", locals() | {"model": " ".join(models)})
-    from feint.cli.running import run_compare
+    from feint.cli.searching import run_compare
 
     run_compare(request, list(dict.fromkeys(models)), attacks.split(","), transfer)

@@ -48,6 +48,7 @@ def command(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     batch_size: options.BatchSize = None,
+    allow_chance: options.AllowChance = False,
 ) -> None:
     """Show what each answer rests on, score the maps, or measure what they give away."""
     request = Request.of("explain", locals())

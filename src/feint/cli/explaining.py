@@ -3,16 +3,15 @@
 import dataclasses
 
 from feint.cli import loading, options
-from feint.cli.progress import advancing
+from feint.cli.ending import conclude
+from feint.cli.progress import counting
 from feint.cli.request import Request
-from feint.cli.running import conclude
 from feint.comparing.leak import measure_leak
 from feint.core.norms import LINF
 from feint.core.threat import Threat
 from feint.explaining.lens import Lens
 from feint.explaining.methods import Explainer
 from feint.explaining.scoring import Scorecard, explainers_for
-from feint.io import output
 from feint.io.atlas import Atlas
 from feint.io.stored import StoredExplanation
 from feint.lipschitz.counterfactuals import transport
@@ -29,41 +28,33 @@ def run_explain(
     recipe = loading.recipe(request, sets, norm=LINF.name, eps=(eps,), attack=",".join(names), settings=described)
     folder = loading.free_folder(request, recipe)
 
-    lens, atlas = Lens(data.classifier, request.seed), Atlas(folder, data)
-    with advancing("explain") as advance:
+    lens, watch = Lens(data.classifier, request.seed), data.watch(request.allow_chance)
+    with Atlas(folder, recipe, data) as atlas, counting("explain", len(data)) as advance:
         for batch in data.readable(atlas.unjudged):
             with lens.on(dataclasses.replace(batch, labels=batch.targets)) as question:
                 explainers = explainers_for(question, None if names == ["all"] else names, settings, card is not None)
                 maps = {name: question.maps(explainer) for name, explainer in explainers.items()}
+                watch.see(question.evaluator, answers := question.answers.cpu(), batch.labels)
                 if card is not None:
                     card.add(question, maps, explainers)
-            if not atlas.arrays:  # only now: input that fails at once leaves no folder behind
-                output.claim(folder, recipe)
-            atlas.add(batch, question.classes, maps)
+                atlas.add(batch, question.classes.cpu().masked_fill(answers < 0, -1), maps)
             if counterfactual:
                 with lens.on(dataclasses.replace(batch, labels=None)) as question:
                     atlas.add_counterfactuals(batch, transport(question, batch.targets))
-            advance(len(batch) / len(data))
-    atlas.finish()
+            advance(len(batch))
+        atlas.finish()
 
     leak = None
     if leaks:
-        with advancing("leak") as advance:
+        with counting("leak", len(data)) as advance:
             method = "auto" if names == ["all"] else next(iter(explainers.values())).method
-            budget = request.queries or 0
             leak = measure_leak(
-                data.classifier,
-                data.batches(),
-                method,
-                eps,
-                budget,
-                request.seed,
-                lambda count: advance(count / len(data)),
+                data.classifier, data.batches(), method, eps, request.queries or 0, request.seed, advance
             )
     stored = StoredExplanation(
         recipe=recipe,
         images=len(data),
-        methods=list(atlas.arrays),
+        methods=list(maps),
         gallery=atlas.gallery,
         unjudged=atlas.unjudged,
         ranking=card.ranking if card else [],

@@ -1,6 +1,7 @@
 """From a request to its models, data, recipe and folder."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ import feint
 from feint.cli import options
 from feint.cli.request import Request
 from feint.core.classifier import Classifier
+from feint.core.execution.isolation import seeded
 from feint.core.splits import split
 from feint.errors import InputError
 from feint.io import output
 from feint.io.datasets import DataSet, is_named, open_source
+from feint.io.limits import read_text
 from feint.io.models import load_model
 from feint.io.stored import Recipe
-from feint.io.tables import read_text
 
 
 def class_names(request: Request) -> list[str] | None:
@@ -25,16 +27,20 @@ def class_names(request: Request) -> list[str] | None:
     )
 
 
+def _load(request: Request, model: str, **options: Any) -> Classifier:
+    with seeded(0, torch.device("cpu")):  # a factory that draws weights must draw the same in every process
+        return load_model(model, device=request.device, precision=request.precision, **options)
+
+
 def classifier(request: Request, model: str) -> Classifier:
-    return load_model(
+    return _load(
+        request,
         model,
         weights=request.weights,
         mean=options.numbers(request.mean, "--mean"),
         std=options.numbers(request.std, "--std"),
         size=options.height_and_width(request.size),
         class_names=class_names(request),
-        device=request.device,
-        precision=request.precision,
         batch_size=request.batch_size,
         access=request.access,
     )
@@ -42,10 +48,10 @@ def classifier(request: Request, model: str) -> Classifier:
 
 def other_models(request: Request, models: list[str] | None) -> dict[str, Classifier]:
     """Models that come as they are: the options that describe MODEL do not apply to them."""
-    return {model: load_model(model, device=request.device, precision=request.precision) for model in models or ()}
+    return {model: _load(request, model) for model in models or ()}
 
 
-def data_sets(request: Request, models: list[str]) -> dict[str, DataSet]:
+def data_sets(request: Request, models: Sequence[str]) -> dict[str, DataSet]:
     """The data as each model reads it."""
     source = open_source(request.data, request.root)
     found = {model: DataSet(source, classifier(request, model), request.limit, request.seed) for model in models}

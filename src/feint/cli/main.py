@@ -1,5 +1,6 @@
 """The `feint` command. Exit status: 0 done, 1 below --fail-under, 2 bad input, 3 a fault in feint or the model."""
 
+import errno
 import sys
 import traceback
 from typing import Annotated
@@ -18,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+INTERRUPTED, RESUMABLE = 130, ("audit", "attack", "compare", "universal", "train")
 WITH_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command("demo")(demo.command)
 app.command("audit")(audit.command)
@@ -49,8 +51,14 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         app(arguments, prog_name="feint", obj=arguments)
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED and arguments[0] in RESUMABLE:
+            print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise
     except (InputError, OSError) as error:
         print("Error:", "".join(c if c.isprintable() else "?" for c in str(error)), file=sys.stderr)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) and arguments[0] in RESUMABLE:
+            print("Make room on the disk; the same command then goes on from here.", file=sys.stderr)
         sys.exit(2)
     except Exception:  # Python's own status for this is 1, which a CI gate would read as a weak model
         traceback.print_exc()

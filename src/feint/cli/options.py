@@ -16,7 +16,7 @@ Data = Annotated[
     str,
     Argument(
         metavar="DATA",
-        help="Class folders, a labels CSV, a folder or image without labels, an .npz, "
+        help="Class folders, a labels CSV, a folder or image without labels, an .npz, Parquet files, "
         "or mnist, fashion-mnist, cifar10 or imagenet with --root.",
     ),
 ]
@@ -53,6 +53,12 @@ Classes = Annotated[Path | None, Option(metavar="FILE", help="The model's class 
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 or mps.")]
 Precision = Annotated[str, Option(help="auto searches in bfloat16 where that is faster and agrees; full never does.")]
 BatchSize = Annotated[int | None, Option(help="Images per pass through the model. Default: measured.")]
+Workers = Annotated[
+    int | None, Option(help="Spread the images over this many processes, on Ray.", min=1, metavar="INTEGER")
+]
+RayAddress = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="A Ray cluster to work on; by default with one worker per GPU.")
+]
 AllowChance = Annotated[bool, Option("--allow-chance", help="Go on even if clean accuracy is no better than guessing.")]
 
 

@@ -1,6 +1,5 @@
 """Carrying out `feint universal`."""
 
-import hashlib
 import time
 from pathlib import Path
 
@@ -8,11 +7,14 @@ import torch
 from torch import Tensor
 
 from feint.cli import loading, options
-from feint.cli.progress import advancing
+from feint.cli.ending import conclude
+from feint.cli.progress import advancing, counting
 from feint.cli.request import Request
-from feint.cli.running import conclude
+from feint.core.block import NOT_A_NUMBER
 from feint.core.classifier import Classifier
+from feint.core.digests import digest
 from feint.core.files import write_whole
+from feint.core.shelf import CHECKPOINT
 from feint.generators.perturbers import Perturber, load_perturbation
 from feint.io import output
 from feint.io.datasets import DataSet
@@ -42,23 +44,14 @@ def run_universal(request: Request, method: Method, transfer: list[str] | None) 
     )
     folder, start, target = loading.free_folder(request, recipe), time.perf_counter(), data.one_target()
     unjudged: list[Unjudged] = []
+    shelf, watch = output.shelf(folder, recipe, CHECKPOINT), data.watch(request.allow_chance)
     with advancing(method.name) as advance:
-        found = fit_universal(
-            data.classifier, learning.readable(unjudged), method, threat, target, request.seed, advance
-        )
-    output.claim(folder, recipe)
+        batches = learning.readable(unjudged)
+        found = fit_universal(data.classifier, batches, method, threat, target, request.seed, advance, shelf, watch)
     found.save(folder)
-    _judge(
-        request,
-        recipe,
-        folder,
-        found.perturber,
-        judging,
-        others,
-        unjudged,
-        found.fitted_on,
-        time.perf_counter() - start,
-    )
+    seconds = time.perf_counter() - start
+    _judge(request, recipe, folder, found.perturber, judging, others, unjudged, found.fitted_on, seconds)
+    shelf.path.unlink()
 
 
 def run_apply(request: Request, file: Path, transfer: list[str] | None) -> None:
@@ -66,7 +59,7 @@ def run_apply(request: Request, file: Path, transfer: list[str] | None) -> None:
     sets, others = loading.data_sets(request, [request.model]), loading.other_models(request, transfer)
     data, purpose = sets[request.model], perturber.purpose
     perturber.perturb(torch.zeros(1, *data.shape))  # refuses another size before the folder is made
-    settings = {"applied": hashlib.sha256(file.read_bytes()).hexdigest()[:16]}
+    settings = {"applied": digest(file.read_bytes())[:16]}
     recipe = loading.recipe(
         request, sets, norm=purpose.norm, eps=(purpose.eps,), attack=purpose.method, settings=settings, others=others
     )
@@ -92,13 +85,16 @@ def _judge(
         add_strip(folder, gallery, f"The perturbation × {factor:.3g}", {"": picture})
         save_picture(picture, folder / "perturbation.png", None)
     rows: list[list[object]] = [["index", "name", "label", "clean_prediction", "prediction"]]
-    with advancing("judging") as advance:
+    with counting("judging", len(data)) as advance:
         for batch in data.readable(unjudged):
             perturbed = perturber.perturb(batch.images, request.seed)
             if request.save_images:  # what is judged is what is saved
                 perturbed = _on_grid(batch.images, perturbed)
-            before, after, _ = jury.hear(batch, perturbed).tolist()
+            before, after, _ = answers = jury.hear(batch, perturbed).tolist()
             for row, index in enumerate(batch.indices.tolist()):
+                if any(column[row] < 0 for column in answers):
+                    unjudged.append(Unjudged(name=data.name(index), cause=NOT_A_NUMBER))
+                    continue
                 was, now = data.class_name(before[row]), data.class_name(after[row])
                 rows.append(
                     [index, data.name(index), None if batch.labels is None else int(batch.labels[row]), was, now]
@@ -108,7 +104,7 @@ def _judge(
                 if len(gallery) <= SHOWN and was != now:
                     pictures = {was.split(",")[0]: batch.images[row], f"→ {now.split(',')[0]}": perturbed[row]}
                     add_strip(folder, gallery, f"Image {data.name(index)}", pictures)
-            advance(len(batch) / len(data))
+            advance(len(batch))
     write_whole(folder / "images.csv", output.csv_text(rows))
     verdicts, target = jury.verdicts(), perturber.purpose.target
     named = {number for verdict in verdicts for number, _ in verdict.destinations} | {target or 0}

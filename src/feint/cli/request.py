@@ -33,6 +33,8 @@ class Request:
     device: str = "auto"
     precision: Any = "auto"
     batch_size: int | None = None
+    workers: int | None = None
+    ray_address: str | None = None
     allow_chance: bool = False
 
     @classmethod

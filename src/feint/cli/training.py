@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from feint.cli import loading, options
+from feint.cli.ending import conclude
 from feint.cli.progress import advancing
 from feint.cli.request import Request
-from feint.cli.running import conclude
 from feint.core.classifier import Classifier, Geometry, choose_device
 from feint.core.result import Result
+from feint.core.shelf import CHECKPOINT
 from feint.errors import InputError
 from feint.io import output
 from feint.io.classes import NUMBER, UNKNOWN
@@ -56,11 +57,12 @@ def run_train(request: Request, plan: Plan) -> None:
         after=_accuracies(trained.after),
         history=trained.history,
         seconds=time.perf_counter() - start,
-        unjudged=unjudged,
+        unjudged=unjudged + judging.unjudged(trained.after.errors),
         warnings=[StoredFinding(**vars(finding)) for finding in (*trained.warnings, *trained.after.warnings)],
         **loading.origin(request, trained.model),
     )
     conclude(folder, stored)
+    (folder / CHECKPOINT).unlink()
 
 
 def _accuracies(audit: Result) -> Accuracies:

@@ -33,6 +33,7 @@ def command(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     batch_size: options.BatchSize = None,
+    allow_chance: options.AllowChance = False,
 ) -> None:
     """Fit one perturbation for all images, and judge it on others. Its own settings follow, as in --steps 500."""
     request = Request.of("universal", locals())

@@ -1,6 +1,7 @@
 """What an explanation gives away: the same attack with it and without it, and `feint.leak`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -112,18 +113,17 @@ def measure_leak(
     advance: Callable[[int], None] = lambda count: None,
 ) -> Leak:
     job = Job.of(DGA(explanation=explanation), "linf", eps, queries=queries, seed=seed, others=ATTACKS.values())
+    first = next(batches := iter(batches))
     guided, blind = (
-        Worker(job, classifier),
-        Worker(dataclasses.replace(job, attack=DGA(explanation="none")), classifier),
+        Worker(dataclasses.replace(job, attack=a), classifier, first) for a in (job.attack, DGA(explanation="none"))
     )
-    parts, method = [], explanation
-    for batch, result in guided.results(batches):
-        assert guided.evaluator is not None
-        with borrowed(classifier, seed):
-            method = Explainer(explanation).resolved(guided.evaluator)
-        if classifier.opaque and not guided.evaluator.survey.explains:
-            raise InputError("The model hands out no explanation; a function returns it after its scores.")
-        results = result, blind.process(batch)
+    with borrowed(classifier, seed):
+        method = Explainer(explanation).resolved(guided.evaluator)
+    if classifier.opaque and not guided.evaluator.survey.explains:
+        raise InputError("The model hands out no explanation; a function returns it after its scores.")
+    parts = []
+    for batch in guided.blocks(itertools.chain([first], batches)):
+        results = guided.process(batch), blind.process(batch)
         attacked = results[0].has(Status.BROKEN, Status.SURVIVED) & results[1].has(Status.BROKEN, Status.SURVIVED)
         costs = []
         for side in results:

@@ -1,17 +1,17 @@
 """What an attacker has besides the model: images to start from, and models of their own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from feint.core.batch import Batch
+from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator, Objective
 from feint.core.execution.isolation import borrowed
-from feint.core.execution.outputs import LabelReading, Reading
 from feint.core.losses import Goal
 from feint.core.rows import occurrence, where_true
 from feint.errors import InputError
@@ -68,15 +68,32 @@ class Surrogate:
         self.classifier = Classifier(_Fitted(inner), precision=inner.precision, batch_size=inner.batch_size)
         self._evaluator: Evaluator | None = None
 
-    def require(self, sample: Tensor, highest: int) -> None:
-        if highest >= (classes := self.scores(sample[:2]).shape[1]):
-            raise InputError(
-                f"There is a class {highest}, but a white-box model has only the classes 0 to {classes - 1}."
-            )
+    def require_class(self, sample: Tensor, highest: int) -> None:
+        with borrowed(self.classifier, None):
+            self._ready(sample).require_class(highest)
+
+    def require_gradients(self) -> None:
+        """A fit that has nothing to learn from would seem to show that the model is sturdy."""
+        survey = self.evaluator.survey
+        if survey.constant:
+            raise InputError("The model's scores do not change with the image.")
+        with borrowed(self.classifier, None):
+            if not survey.connected and self.evaluator.routes.detour() == self.evaluator.plain:
+                raise InputError("The model gives no gradient, not even by a way round the step that cuts it.")
 
     def scores(self, x: Tensor, precise: bool = False) -> Tensor:
         with borrowed(self.classifier, None):
             return self._ready(x).scores(x.to(self.classifier.device), precise).to(x.device)
+
+    def labelled(self, batch: Batch, watch: Watch | None = None) -> Batch:
+        """The images that the model has an answer for, with those answers as their labels."""
+        if len(batch := batch.readable()) == 0:
+            return batch
+        logits = self.scores(batch.images)
+        answers = self.evaluator.prediction(logits).cpu()
+        if watch is not None:
+            watch.see(self.evaluator, answers, batch.labels)
+        return replace(batch, labels=answers).take(answers >= 0)
 
     def gradients(self, x: Tensor, objective: Objective, width: float = 0) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, the objective and its gradient, with the backward pass smoothed by `width`."""
@@ -91,18 +108,13 @@ class Surrogate:
     def refresh(self) -> None:
         """The model's weights have been changed in place."""
         if self._evaluator is not None:
-            self._evaluator.refresh()
+            self._evaluator.routes.refresh()
 
     @property
-    def reduced(self) -> bool:
-        """Whether bfloat16 has been found to pay."""
-        return self._evaluator is not None and self._evaluator.reduced
-
-    @property
-    def reading(self) -> Reading | LabelReading:
-        """After the first pass: how the model's output becomes logits."""
+    def evaluator(self) -> Evaluator:
+        """After the first pass."""
         assert self._evaluator is not None
-        return self._evaluator.survey.reading
+        return self._evaluator
 
     def _ready(self, x: Tensor) -> Evaluator:
         if self._evaluator is None:

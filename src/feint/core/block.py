@@ -41,7 +41,7 @@ class Block:
         self.errors = list(batch.errors or [""] * len(images))
         self.failed = torch.tensor(list(map(bool, self.errors)), device=images.device)
         valid = is_valid(self.logits) & ~self.failed
-        self.clean_prediction = torch.where(valid, evaluator.prediction(self.logits), -1)
+        self.clean_prediction = evaluator.prediction(self.logits).masked_fill(self.failed, -1)
         self.labels = self.clean_prediction.clamp_min(0) if batch.labels is None else batch.labels.to(images.device)
         self.goal = Goal.of(
             self.logits, self.labels, None if batch.targets is None else batch.targets.to(images.device)
@@ -136,7 +136,7 @@ class Block:
         ledger = self._ledger(rows, threat, "first")
         ledger.forward += spent
         run = Run.start(ledger, random.derive(self.keys[rows], 1)).branch(precise=threat.eps is None)
-        gradients = self.evaluator.detour is not None and self.job.attack.needs != "scores"
+        gradients = self.evaluator.routes.chosen_detour is not None and self.job.attack.needs != "scores"
         finish_on_grid(run, self.adversarial[rows], gradients=gradients)
         ledger.close()
         found, points = ledger.checked.held & ledger.firm, ledger.checked.points

@@ -1,54 +1,54 @@
 """Stopping a run whose clean accuracy shows that the labels or the preprocessing are wrong."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
 
 from feint.core.batch import Batch
-from feint.core.findings import Finding
-from feint.core.result import Result
-from feint.core.worker import Worker
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.isolation import borrowed
 from feint.errors import InputError
 
-FEWEST_TO_STOP = 32
+FEWEST_TO_STOP, SAMPLE = 32, 128
 CAUSES = "labels counted from 1 or in another order, the wrong mean, std or size, or weights that were not loaded"
 
 
 def is_near_chance(correct: int, count: int, classes: int) -> bool:
     chance = 1 / classes
-    return correct / count <= chance + 0.02 + min(0.1, 2.5 * math.sqrt(chance * (1 - chance) / count))
+    return count > 0 and correct / count <= chance + 0.02 + min(0.1, 2.5 * math.sqrt(chance * (1 - chance) / count))
 
 
-def guarded(
-    worker: Worker, batches: Iterable[Batch], spread: Callable[[], Iterable[Batch]], *, allow: bool
-) -> Iterator[tuple[Batch, Result]]:
-    """The worker's results, unless the model does no better than guessing.
+class Watch:
+    """Is shown the clean answers as they come, and raises if they are no better than guesses.
 
-    Data sorted by class may merely begin with a hard class, so `spread()`, a sample from all over
-    the data set, has the last word.
+    Data sorted by class may merely begin with a hard class, so a sample from all over the `count` images
+    has the last word. `every(n)` gives each n-th of them.
     """
-    correct = count = 0
-    for batch, result in worker.results(batches):
-        assert worker.evaluator is not None
-        classes = worker.evaluator.classes
-        correct, count = correct + int(result.correct.sum()), count + int((result.clean_prediction >= 0).sum())
-        if count and is_near_chance(correct, count, classes) and not worker.evaluator.survey.constant:
-            if count >= FEWEST_TO_STOP and not allow:
-                _stop_if_confirmed(worker, spread(), classes)
-                allow = True
-            cause = f"Clean accuracy is {correct / count:.1%}, no better than guessing among {classes} classes."
-            finding = Finding("chance-accuracy", cause, f"Check for {CAUSES}.")
-            result = dataclasses.replace(result, warnings=[*result.warnings, finding])
-        yield batch, result
 
+    def __init__(self, count: int, every: Callable[[int], Iterable[Batch]], allow: bool) -> None:
+        self._every, self._stride = every, max(1, count // SAMPLE)
+        self._is_off = allow or count < FEWEST_TO_STOP
+        self._correct = self._count = 0
 
-def _stop_if_confirmed(worker: Worker, sample: Iterable[Batch], classes: int) -> None:
-    clean = Worker(worker.job.clean(), worker.classifier)
-    clean.evaluator = worker.evaluator
-    result = Result.join([part.without_images() for _, part in clean.results(sample)])
-    correct, count = int(result.correct.sum()), max(1, int((result.clean_prediction >= 0).sum()))
-    if is_near_chance(correct, count, classes):
-        raise InputError(
-            f"Clean accuracy is {correct / count:.1%} on {count} images, no better than guessing among {classes} "
-            f"classes; the likely causes are {CAUSES} (--allow-chance, or allow_chance=True, goes on regardless)."
-        )
+    def see(self, evaluator: Evaluator, answers: Tensor, labels: Tensor | None) -> None:
+        if self._is_off or evaluator.survey.constant:
+            return
+        self._count_in(answers, labels)
+        if not is_near_chance(self._correct, self._count, evaluator.classes):
+            return
+        self._correct, self._count, self._is_off = 0, 0, True
+        with borrowed(evaluator.classifier, 0), evaluator.setting_up():
+            for batch in filter(len, map(Batch.readable, self._every(self._stride))):
+                self._count_in(evaluator.answers(batch.images.to(evaluator.device)), batch.labels)
+        if self._count >= FEWEST_TO_STOP and is_near_chance(self._correct, self._count, evaluator.classes):
+            raise InputError(
+                f"Clean accuracy is {self._correct / self._count:.1%} on {self._count} images, no better than guessing "
+                f"among {evaluator.classes} classes; the likely causes are {CAUSES} "
+                "(--allow-chance, or allow_chance=True, goes on regardless)."
+            )
+
+    def _count_in(self, answers: Tensor, labels: Tensor | None) -> None:
+        if labels is not None:
+            self._correct += int((answers.cpu() == labels.cpu()).sum())
+            self._count += int((answers >= 0).sum())

@@ -78,10 +78,6 @@ class Job:
             )
         attack.require(self.threats[0], targeted, access)
 
-    def clean(self) -> "Job":
-        """The same job at eps 0: the clean pass and nothing else."""
-        return dataclasses.replace(self, threats=(Threat(self.threats[0].norm, 0.0),))
-
     @property
     def eps(self) -> tuple[float, ...]:
         return tuple(threat.eps for threat in self.threats if threat.eps is not None)

@@ -31,6 +31,9 @@ class Norm:
     project: Callable[[Tensor, Tensor, Tensor], Tensor] = field(repr=False)
     sample: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
 
+    def __reduce__(self) -> tuple[Callable[[str], "Norm"], tuple[str]]:
+        return get_norm, (self.name,)  # norms are told apart by identity, also in a worker process
+
 
 def usable(x: Tensor, direction: Tensor) -> Tensor:
     """`direction` without the entries that would push a pixel of x out of [0, 1]."""

@@ -1,12 +1,10 @@
 """Asking an unmodified model for its answers."""
 
-import torch
 from torch import Tensor
 
 from feint.core.classifier import Classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
-from feint.core.losses import is_valid
 
 
 class Predictor:
@@ -20,6 +18,5 @@ class Predictor:
         """The classes; -1 where the model gave none."""
         with borrowed(self.classifier, self.seed):
             x = self.classifier.fitted(images.to(self.classifier.device))
-            evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, x)
-            logits = evaluator.clean(x, 0)
-            return torch.where(is_valid(logits), evaluator.prediction(logits), -1).to(images.device)
+            self.evaluator = self.evaluator or Evaluator(self.classifier, x)
+            return self.evaluator.answers(x).to(images.device)

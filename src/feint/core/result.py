@@ -1,11 +1,13 @@
 """What a search found, image by image."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from statistics import NormalDist
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.ledger import within
+from feint.core.observations import Observations
 
 
 class Status(StrEnum):
@@ -35,6 +38,16 @@ class Stage:
     broken: int
     passes: int
     seconds: float
+
+    @classmethod
+    def totals(cls, stages: Iterable["Stage"]) -> list["Stage"]:
+        by_name: dict[str, Stage] = {}
+        for new in stages:
+            old = by_name.get(new.name, cls(new.name, 0, 0, 0.0))
+            by_name[new.name] = cls(
+                new.name, old.broken + new.broken, old.passes + new.passes, old.seconds + new.seconds
+            )
+        return list(by_name.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +74,7 @@ class Result:
     access: Access = "gradients"  # the most that the attack could see
     stages: list[Stage] = dataclasses.field(default_factory=list)
     warnings: list[Finding] = dataclasses.field(default_factory=list)
-    forward_passes: int = 0  # in all, with the few that size up the model
-    backward_passes: int = 0
+    observed: Observations = dataclasses.field(default_factory=Observations)
 
     def __len__(self) -> int:
         return len(self.status)
@@ -72,6 +84,15 @@ class Result:
             f"Result(images={len(self)}, clean_accuracy={self.clean_accuracy:.4g}, "
             f"robust_accuracy={self.robust_accuracy:.4g}, warnings={[finding.code for finding in self.warnings]})"
         )
+
+    @property
+    def forward_passes(self) -> int:
+        """In all, with the few that size up the model."""
+        return (self.observed.passes + self.observed.setup).forward
+
+    @property
+    def backward_passes(self) -> int:
+        return (self.observed.passes + self.observed.setup).backward
 
     def has(self, *statuses: Status) -> Tensor:
         return torch.tensor([status in statuses for status in self.status], device=self.labels.device)
@@ -137,16 +158,20 @@ class Result:
         blank = torch.empty(len(self), 0)
         return dataclasses.replace(self, adversarial=blank, pixels=blank)
 
+    def per_image(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {f.name: getattr(self, f.name) for f in fields if f.default is f.default_factory is dataclasses.MISSING}
+
     @classmethod
     def join(cls, parts: Sequence["Result"]) -> "Result":
-        """The per-image fields of all the parts, with the last part's totals."""
-        joined: dict[str, object] = {}
-        for field in dataclasses.fields(cls):
-            if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-                values = [getattr(part, field.name) for part in parts]
-                is_tensor = isinstance(values[0], Tensor)
-                joined[field.name] = torch.cat(values) if is_tensor else [item for part in values for item in part]
-        return dataclasses.replace(parts[-1], **joined)  # type: ignore[arg-type]
+        """Blocks of one job as one, without warnings."""
+        joined: dict[str, Any] = {}
+        for name, first in parts[0].per_image().items():
+            values = [getattr(part, name) for part in parts]
+            joined[name] = torch.cat(values) if isinstance(first, Tensor) else list(itertools.chain(*values))
+        stages = Stage.totals(stage for part in parts for stage in part.stages)
+        observed = sum((part.observed for part in parts[1:]), parts[0].observed)
+        return dataclasses.replace(parts[0], **joined, stages=stages, observed=observed)
 
 
 def wilson_interval(share: float, count: int, confidence: float = 0.95) -> tuple[float, float]:

@@ -1,77 +1,74 @@
-"""Carrying out a job on a stream of images, a block at a time."""
+"""Carrying out a job, a block of images at a time."""
 
 import dataclasses
-from collections import Counter
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch import Tensor
 
 from feint.core.batch import Batch, block_size
 from feint.core.block import Block
+from feint.core.chance import Watch
 from feint.core.classifier import Classifier
-from feint.core.diagnosis import UNLABELLED, limited_access, model_findings
+from feint.core.diagnosis import diagnosed
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.core.job import Job
 from feint.core.losses import is_valid, logit_range
 from feint.core.norms import L0
+from feint.core.observations import Observations
 from feint.core.result import Result, Stage
 
 
 class Worker:
-    """Each block's result holds the totals and findings of all blocks so far."""
+    """It sizes the model up on the first two images of `sample`. After that, no block depends on another."""
 
-    def __init__(self, job: Job, classifier: Classifier) -> None:
+    def __init__(self, job: Job, classifier: Classifier, sample: Batch) -> None:
         self.job, self.classifier = job, classifier
-        self.evaluator: Evaluator | None = None
-        self._stages: dict[str, Stage] = {}
-        self._errors: Counter[str] = Counter()
-        self._spread, self._judged, self._blind = 0.0, 0, 0
+        job.require(sample.targets is not None, classifier.access)
+        with borrowed(classifier, job.seed):
+            images, norm = self._on_device((sample.readable() or sample).images[:2]), job.threats[0].norm
+            two_levels = norm.size(torch.full_like(images[:1], 1.99 / 255)).item()
+            fine = min(filter(None, job.eps), default=0) < two_levels and norm is not L0
+            self.evaluator = Evaluator(classifier, images, fine=fine, access=job.attack.sees)
+        job.require(sample.targets is not None, self.evaluator.access)
+        self.capacity = block_size(images[0].numel() * job.attack.breadth, classifier.device)
 
-    def results(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Result]]:
-        for batch in batches:
-            values = batch.images[0].numel() * self.job.attack.breadth
-            for block in batch.blocks(block_size(values, self.classifier.device)):
-                yield block, self.process(block)
+    def blocks(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return (block for batch in batches for block in batch.blocks(self.capacity))
 
-    def process(self, batch: Batch) -> Result:
-        self.job.require(batch.targets is not None, self.classifier.access)
+    def process(self, batch: Batch, watch: Watch | None = None) -> Result:
+        """This block's result alone, without warnings."""
+        evaluator = self.evaluator
+        passes, failures = dataclasses.replace(evaluator.passes), evaluator.patience.failures
         with borrowed(self.classifier, batch.noise_seed(self.job.seed)):
-            images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
-            if self.evaluator is None:
-                real = [row for row, error in enumerate(batch.errors or ["", ""][: len(batch)]) if not error]
-                two_levels = self.job.threats[0].norm.size(torch.full_like(images[:1], 1.99 / 255)).item()
-                fine = min(filter(None, self.job.eps), default=0) < two_levels and self.job.threats[0].norm is not L0
-                sample, access = images[real[:2] or [0]], self.job.attack.sees
-                self.evaluator = Evaluator(self.classifier, sample, fine=fine, access=access)
-                self.job.require(batch.targets is not None, self.evaluator.access)
-            evaluator = self.evaluator
-            block = Block(self.job, evaluator, batch, images)
-            for threat in self.job.threats:
-                if threat.eps != 0:
-                    self._add_stages(block.search(threat))
+            block = Block(self.job, evaluator, batch, self._on_device(batch.images))
+            if watch is not None:
+                watch.see(evaluator, block.clean_prediction, batch.labels)
+            searches = [block.search(threat) for threat in self.job.threats if threat.eps != 0]
             result = block.result(batch.images.device)
-        valid = is_valid(block.logits)
-        self._spread += float(logit_range(block.logits)[valid].sum())
-        self._judged += int(valid.sum())
-        self._errors.update(error.split(" (")[0] for error in result.errors if error)
-        self._blind += int(block.blind.sum())
-        stages = list(self._stages.values())
-        findings = list(model_findings(evaluator, self._spread / max(1, self._judged), self._blind, self._errors))
-        if evaluator.access != "gradients" and self.job.attack.adapts:
-            findings.insert(0, limited_access(evaluator.access))
-        return dataclasses.replace(
-            result,
-            eps=self.job.eps,
-            access=evaluator.access,
-            stages=stages,
-            warnings=[*findings, *self.job.attack.findings(stages), *([UNLABELLED] if batch.labels is None else [])],
-            forward_passes=evaluator.forward_passes,
-            backward_passes=evaluator.backward_passes,
+        valid, stages = is_valid(block.logits), Stage.totals(itertools.chain(*searches))
+        observed = dataclasses.replace(
+            Observations.of(evaluator),
+            labelled=batch.labels is not None,
+            spread=float(logit_range(block.logits)[valid].sum()),
+            answered=int(valid.sum()),
+            blind=int(block.blind.sum()),
+            failures=evaluator.patience.failures - failures,
+            passes=evaluator.passes - passes,
         )
+        return dataclasses.replace(result, eps=self.job.eps, access=evaluator.access, stages=stages, observed=observed)
 
-    def _add_stages(self, stages: list[Stage]) -> None:
-        for new in stages:
-            old = self._stages.get(new.name, Stage(new.name, 0, 0, 0.0))
-            totals = old.broken + new.broken, old.passes + new.passes, old.seconds + new.seconds
-            self._stages[new.name] = Stage(new.name, *totals)
+    def _on_device(self, images: Tensor) -> Tensor:
+        return images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def run_job(
+    job: Job, classifier: Classifier, batches: Iterable[Batch], *, watch: Watch | None = None, pixels: bool = True
+) -> Result:
+    """All of it, in this process. Without `pixels`, the examples are let go as they come."""
+    first = next(batches := iter(batches))
+    worker = Worker(job, classifier, first)
+    parts = (worker.process(block, watch) for block in worker.blocks(itertools.chain([first], batches)))
+    return diagnosed(job.attack, [part if pixels else part.without_images() for part in parts])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -13,26 +14,47 @@ from feint.core.batch import Batch, block_size
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
-from feint.explaining.methods import Explainer, Method
+from feint.explaining.methods import AVERAGED, ONE_PASS, Explainer, Method
 
 
-@dataclass(frozen=True)
+@dataclass
 class Question:
-    """Why do these images get these classes?"""
+    """Why do these images get the classes that are `asked` or, without those, the model's own?"""
 
     evaluator: Evaluator
     images: Tensor
-    classes: Tensor
+    asked: Tensor | None
     keys: Tensor
 
+    @cached_property
+    def logits(self) -> Tensor:
+        return self.evaluator.scores(self.images, True)
+
+    @property
+    def classes(self) -> Tensor:
+        return self.logits.argmax(1) if self.asked is None else self.asked
+
+    @property
+    def answers(self) -> Tensor:
+        """The model's own classes; -1 where it has none, and so no map either."""
+        return self.evaluator.prediction(self.logits)
+
     def maps(self, explainer: Explainer) -> Tensor:
-        # In bfloat16 too many ReLUs fall on the other side for a gradient to keep its ranks. SmoothGrad's own
-        # noise is far larger.
-        precise = explainer.method != "smoothgrad"
-        return explainer(self.evaluator, self.images, self.classes, self.keys, precise)[1]
+        method = explainer.resolved(self.evaluator)
+        if method not in ONE_PASS or self.evaluator.survey.noisy or "logits" in vars(self):
+            return explainer.maps(self.evaluator, self.images, self.classes, self.keys, method not in AVERAGED)
+        self.logits, maps = explainer(self.evaluator, self.images, self.asked, self.keys, True)
+        return maps
 
     def at(self, images: Tensor) -> Self:
-        return replace(self, images=images)
+        return replace(self, images=images, asked=self.classes)
+
+    def only(self, rows: Tensor) -> Self:
+        return (
+            self
+            if rows.all()
+            else replace(self, images=self.images[rows], asked=self.classes[rows], keys=self.keys[rows])
+        )
 
     def uniform(self, salt: int, *shape: int) -> Tensor:
         return random.uniform(random.derive(random.derive(self.keys, -1), salt), shape, self.images.dtype)
@@ -49,10 +71,10 @@ class Lens:
         with borrowed(self.classifier, batch.noise_seed(self.seed)):
             images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
             evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images)
-            classes = evaluator.scores(images, True).argmax(1) if batch.labels is None else batch.labels
-            evaluator.require_class(int(classes.max()))
+            if batch.labels is not None:
+                evaluator.require_class(int(batch.labels.max()))
             keys = random.image_keys(self.seed, batch.indices.to(images.device))
-            yield Question(evaluator, images, classes.to(images.device), keys)
+            yield Question(evaluator, images, None if batch.labels is None else batch.labels.to(images.device), keys)
 
     def blocks(self, images: Any, classes: Any) -> Iterator[Batch]:
         batch = Batch.of(images, None, classes)
@@ -78,5 +100,6 @@ def explain(
     maps = []
     for block in lens.blocks(images, classes):
         with lens.on(block) as question:
-            maps.append(question.maps(explainer).to(block.images.device))
+            found = question.maps(explainer).masked_fill(question.answers.view(-1, 1, 1) < 0, torch.nan)
+            maps.append(found.to(block.images.device))
     return torch.cat(maps)

@@ -1,7 +1,7 @@
 """The attribution methods: Captum's, run on the fast path."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, get_args
@@ -14,7 +14,7 @@ from feint.core import random
 from feint.core.classifier import explanation_in, scores_in
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.outputs import as_table
-from feint.core.execution.patience import Again, for_chunk
+from feint.core.execution.patience import Again
 from feint.errors import InputError
 from feint.explaining.taps import Guided, Spot, SpotFinder, Tap
 
@@ -32,6 +32,9 @@ Method = Literal[
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
 STANDARD = METHODS[1:-2]
+ONE_PASS = "saliency", "gradient-x-input", "guided-backprop", "gradcam"
+# In bfloat16 too many ReLUs fall on the other side for one gradient to keep its ranks, but a mean of many does.
+AVERAGED = "smoothgrad", "integrated-gradients"
 
 _SPOTS: weakref.WeakKeyDictionary[Evaluator, Spot | None] = weakref.WeakKeyDictionary()
 
@@ -58,23 +61,40 @@ class Explainer:
             raise InputError("samples and window must be at least 1, steps at least 2, and noise at least 0.")
 
     def __call__(
-        self, evaluator: Evaluator, x: Tensor, classes: Tensor, keys: Tensor, precise: bool, again: Again | None = None
+        self,
+        evaluator: Evaluator,
+        x: Tensor,
+        classes: Tensor | None,
+        keys: Tensor,
+        precise: bool,
+        again: Again | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Logits (N, K) and maps (N, H, W)."""
+        """Logits (N, K) and maps (N, H, W). A method of one pass needs no `classes`; it takes the model's own."""
         method = self.resolved(evaluator)
         if method == "own":
             return _own(evaluator, x, again)
+        subjects, maps = self._attributed(evaluator, x, classes, keys, precise)
+        if method in ONE_PASS and not evaluator.survey.noisy:
+            return torch.cat([subject.logits for subject in subjects]), maps
+        return evaluator.scores(x, precise, again), maps
 
-        def work(rows: slice) -> tuple[Tensor, Tensor]:
-            subject = _Subject(evaluator, x[rows], classes[rows], keys[rows], precise)
-            maps = _ATTRIBUTIONS[method](subject, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
-            if method not in _ONE_PASS or evaluator.survey.noisy:
-                return evaluator.scores(x[rows], precise, for_chunk(again, rows)), maps
-            return subject.logits, maps
+    def maps(self, evaluator: Evaluator, x: Tensor, classes: Tensor, keys: Tensor, precise: bool) -> Tensor:
+        if self.resolved(evaluator) == "own":
+            return _own(evaluator, x, None)[1]
+        return self._attributed(evaluator, x, classes, keys, precise)[1]
+
+    def _attributed(
+        self, evaluator: Evaluator, x: Tensor, classes: Tensor | None, keys: Tensor, precise: bool
+    ) -> tuple[Sequence["_Subject"], Tensor]:
+        method = self.resolved(evaluator)
+
+        def work(rows: slice) -> tuple[_Subject, Tensor]:
+            subject = _Subject(evaluator, x[rows], None if classes is None else classes[rows], keys[rows], precise)
+            return subject, _ATTRIBUTIONS[method](subject, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
 
         kind = "scores" if method in ("gradcam", "occlusion", "random") else "gradients"
-        logits, maps = zip(*evaluator.in_chunks(kind, work, len(x), precise), strict=True)
-        return torch.cat(logits), torch.cat(maps)
+        subjects, maps = zip(*evaluator.in_chunks(kind, work, len(x), precise), strict=True)
+        return subjects, torch.cat(maps)
 
     def resolved(self, evaluator: Evaluator) -> Method:
         """The method, if this model allows it. `auto` is the model's own maps, or Grad-CAM, or the next best."""
@@ -97,14 +117,15 @@ def available(evaluator: Evaluator) -> list[Method]:
         return ["own", "occlusion", "random"] if evaluator.survey.explains else ["occlusion", "random"]
     if evaluator not in _SPOTS:
         sample = evaluator.survey.images[:1]
-        evaluator.differentiable(sample, True, finder := SpotFinder(sample))
+        with evaluator.setting_up():
+            evaluator.differentiable(sample, True, finder := SpotFinder(sample))
         _SPOTS[evaluator] = finder.spot
     return [method for method in (*STANDARD, "random") if method != "gradcam" or _SPOTS[evaluator]]
 
 
 def _own(evaluator: Evaluator, x: Tensor, again: Again | None) -> tuple[Tensor, Tensor]:
     def call(some: Tensor) -> Tensor:
-        evaluator.forward_passes += len(some)
+        evaluator.passes.forward += len(some)
         answer = evaluator.classifier.answer(some.clone())
         maps = explanation_in(answer)
         assert maps is not None, "the model returned no explanation"
@@ -129,7 +150,7 @@ class _Subject:
 
     evaluator: Evaluator
     images: Tensor
-    classes: Tensor
+    classes: Tensor | None
     keys: Tensor
     precise: bool
 
@@ -138,11 +159,19 @@ class _Subject:
         self.logits = logits.detach()
         if not logits.requires_grad:
             raise InputError("The model gives no gradient to explain it with; use occlusion.")
-        return logits
+        return self.evidence(logits)
+
+    def evidence(self, logits: Tensor) -> Tensor:
+        """A single output speaks for class 1, and its negative for class 0, whose own logit is a constant."""
+        return logits - logits.flip(1) if self.evaluator.survey.single else logits
+
+    def score(self, x: Tensor, watcher: Any = None) -> Tensor:
+        logits = self.forward(x, watcher)
+        return logits.gather(1, (logits.argmax(1) if self.classes is None else self.classes)[:, None])[:, 0]
 
     def gradient(self, x: Tensor, watcher: Any = None) -> Tensor:
-        saliency = _captum().Saliency(lambda x: self.forward(x, watcher))
-        return saliency.attribute(x.detach().requires_grad_(), self.classes, abs=False)
+        saliency = _captum().Saliency(lambda x: self.score(x, watcher))
+        return saliency.attribute(x.detach().requires_grad_(), abs=False)
 
     def normal(self, number: int) -> Tensor:
         draws = random.uniform(random.derive(self.keys, number), self.images.shape[1:], self.images.dtype)
@@ -163,7 +192,7 @@ def _integrated(subject: _Subject, settings: Explainer) -> Tensor:
 def _occlusion(subject: _Subject, settings: Explainer) -> Tensor:
     count, channels, height, width = subject.images.shape
     window = (channels, *(min(side, settings.window or -(-side // 8)) for side in (height, width)))
-    method = _captum().Occlusion(lambda x: subject.evaluator.scores(x, subject.precise))
+    method = _captum().Occlusion(lambda x: subject.evidence(subject.evaluator.scores(x, subject.precise)))
     at_once = max(1, 8 // count)
     return method.attribute(subject.images, window, window, target=subject.classes, perturbations_per_eval=at_once)
 
@@ -173,8 +202,8 @@ def _gradcam(subject: _Subject, settings: Explainer) -> Tensor:
     assert spot is not None
     tap = Tap(spot)
     # Detached, so that nothing before the tap is kept for a backward pass.
-    method = _captum().LayerGradCam(lambda x: subject.forward(x.detach(), tap), tap.layer)
-    maps = method.attribute(subject.images, subject.classes, relu_attributions=not settings.signed)
+    method = _captum().LayerGradCam(lambda x: subject.score(x.detach(), tap), tap.layer)
+    maps = method.attribute(subject.images, relu_attributions=not settings.signed)
     return _enlarged(maps.detach(), subject.images)
 
 
@@ -192,4 +221,3 @@ _ATTRIBUTIONS: dict[Method, Callable[[_Subject, Explainer], Tensor]] = {
     "gradcam": _gradcam,
     "random": _random,
 }
-_ONE_PASS = "saliency", "gradient-x-input", "guided-backprop", "gradcam"

@@ -61,7 +61,10 @@ class Scorecard:
             raise InputError("neighbours must be at least 1, and scale 'probability' or 'logit'.")
 
     def add(self, question: Question, maps: Mapping[str, Tensor], explainers: Mapping[str, Explainer]) -> None:
-        """Maps without an explainer get no stability."""
+        """Maps without an explainer get no stability. Images for which the model has no answer are left out."""
+        if not (answered := question.answers >= 0).any():
+            return
+        question, maps = question.only(answered), {name: own[answered] for name, own in maps.items()}
         curves = cache(lambda: measures.Curves(question, self.scale))
         fidelity = cache(lambda baseline: measures.Fidelity(question, baseline))
         settings = next(iter(explainers.values()), Explainer())

@@ -1,21 +1,25 @@
 """The one loop that fits generators and universal perturbations."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from feint.core.aids import Surrogate
 from feint.core.batch import Batch, as_pixels
 from feint.core.execution.evaluator import Objective
+from feint.core.execution.isolation import generator_states, restore_generators
+from feint.core.shelf import Shelf, learning_state, restore_learning
 from feint.errors import InputError
 
 Step = Callable[[Tensor, Tensor, float], None]
 """Learns from images and their classes, given the share of the fitting that is done."""
 Advance = Callable[[float], None]
+SECONDS_BETWEEN_CHECKPOINTS = 5
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,15 @@ class Pool:
     classes: Tensor
 
     @classmethod
-    def of(cls, batches: Iterable[Batch], predict: Callable[[Tensor], Tensor]) -> "Pool":
-        """The readable images. Where they have no labels, `predict` gives their classes."""
+    def of(cls, batches: Iterable[Batch]) -> "Pool":
+        """The readable images, with their labels."""
         images, classes = [], []
         for batch in filter(len, map(Batch.readable, batches)):
+            if batch.labels is None:
+                raise InputError("Training needs labels.")
             levels = (batch.images * 255).round_()
             images.append((levels.byte() if torch.equal(levels / 255, batch.images) else batch.images).cpu())
-            classes.append((predict(batch.images) if batch.labels is None else batch.labels).cpu())
+            classes.append(batch.labels.cpu())
         if not images:
             raise InputError("There is no image to fit on.")
         if len({part.dtype for part in images}) > 1:
@@ -55,19 +61,49 @@ class Pool:
         return images / 255 if images.dtype == torch.uint8 else images
 
 
-def fit(step: Step, pool: Pool, steps: int, batch_size: int, device: torch.device, advance: Advance | None) -> None:
+@dataclass(frozen=True)
+class Learner:
+    """All that `step` changes is in the other three fields."""
+
+    network: nn.Module
+    step: Step
+    optimiser: torch.optim.Optimizer | None = None
+    memory: dict[str, Tensor] = field(default_factory=dict)
+
+
+def fit(
+    learner: Learner,
+    pool: Pool,
+    steps: int,
+    batch_size: int,
+    device: torch.device,
+    advance: Advance | None,
+    shelf: Shelf | None = None,
+) -> None:
     """Shuffled batches, each shifted and perhaps mirrored, so that a few hundred images go a long way.
 
-    Randomness comes from torch's own generator, which the caller seeds.
+    Randomness comes from torch's own generators, which the caller seeds. Their state is kept on `shelf` too.
     """
-    order = torch.empty(0, dtype=torch.long)
-    for number in range(steps):
+    parts = learner.network, learner.optimiser, learner.memory
+    order, first, saved_at = torch.empty(0, dtype=torch.long), 0, time.monotonic()
+    if shelf is not None and (stored := shelf.take()) is not None:
+        groups, notes = stored
+        restore_learning(groups, *parts)
+        learner.memory.update({name: value.to(device) for name, value in learner.memory.items()})
+        restore_generators(groups["random"], device)
+        order, first = groups["loop"]["order"], notes["steps"]
+    advance = advance or (lambda share: None)
+    advance(first / steps)
+    for number in range(first, steps):
         if len(order) < batch_size:
             order = torch.cat([order, *(torch.randperm(len(pool)) for _ in range(math.ceil(batch_size / len(pool))))])
         rows, order = order[:batch_size], order[batch_size:]
-        step(jostled(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
-        if advance is not None:
-            advance(1 / steps)
+        learner.step(jostled(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
+        advance(1 / steps)
+        if shelf is not None and (number + 1 == steps or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
+            loop = {"random": generator_states(device), "loop": {"order": order}}
+            shelf.put(learning_state(*parts) | loop, {"steps": number + 1})
+            saved_at = time.monotonic()
 
 
 def jostled(images: Tensor) -> Tensor:

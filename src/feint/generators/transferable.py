@@ -17,7 +17,7 @@ from feint.core.threat import Threat
 from feint.errors import InputError
 from feint.generators.autoencoder import Autoencoder
 from feint.generators.base import Purpose
-from feint.generators.fitting import Advance, Pool, descend, diverse_gradients, fit, warm_cosine
+from feint.generators.fitting import Advance, Learner, Pool, descend, diverse_gradients, fit, warm_cosine
 
 BATCH_SIZE, RATE = 4, 2e-2
 DIVERSITY = 15  # without it every code gives the same pattern, and there is nothing to search
@@ -53,9 +53,10 @@ def train_on(
         raise InputError("A generator needs at least one surrogate model, one step, and an eps above 0.")
     device, turns = surrogates[0].classifier.device, itertools.cycle(surrogates)
     with seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
-        pool = Pool.of(batches, lambda images: surrogates[0].scores(images).argmax(1))
+        pool = Pool.of(batch if batch.labels is not None else surrogates[0].labelled(batch) for batch in batches)
         for surrogate in surrogates:
-            surrogate.require(pool.pixels(slice(2), device), max(int(pool.classes.max()), target or 0))
+            surrogate.require_class(pool.pixels(slice(2), device), max(int(pool.classes.max()), target or 0))
+            surrogate.require_gradients()
         generator = Autoencoder(Purpose("tremba", pool.shape, LINF.name, eps, target))
         generator.to(device)
         optimiser = torch.optim.Adam(generator.parameters(), betas=(0.8, 0.99), fused=True)
@@ -71,5 +72,5 @@ def train_on(
             )
             descend(optimiser, RATE * warm_cosine(done), x, unit(gradients.flatten(0, 1), L2.size).view_as(x))
 
-        fit(step, pool, steps, BATCH_SIZE, device, advance)
+        fit(Learner(generator, step), pool, steps, BATCH_SIZE, device, advance)
     return generator.cpu().eval().requires_grad_(False)

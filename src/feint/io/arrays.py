@@ -13,8 +13,9 @@ from torch import Tensor
 from feint.core.batch import as_pixels
 from feint.core.classifier import Geometry
 from feint.errors import InputError, first_line
+from feint.io import limits
 from feint.io.folders import file_loaders
-from feint.io.images import MOST_PIXELS, fit, to_image
+from feint.io.images import fit, to_image
 from feint.io.sources import Loader, Source
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "imagenet": "ImageNet"}
@@ -31,16 +32,13 @@ def from_npz(path: Path) -> Source:
                 raise InputError(f"{path} holds {arrays.files}; name the images `x` and the labels `y`.")
             with archive.open(keys["images"] + ".npy") as stream:
                 shape, by_columns, dtype = _header(stream)
-            labels, targets = (None if keys[role] is None else arrays[keys[role]] for role in ("labels", "targets"))
-            class_names = list(map(str, arrays["class_names"])) if "class_names" in arrays else None
+            _require_images(path, shape, by_columns, dtype)
+            names = keys["labels"], keys["targets"], present.get("class_names")
+            labels, targets, legend = (None if name is None else _small_array(archive, name, path) for name in names)
     except InputError:
         raise
     except DAMAGE as error:
         raise InputError(f"{path} cannot be read as an .npz of plain arrays: {first_line(error)}.") from error
-    if len(shape) not in (3, 4) or 0 in shape or dtype.kind not in "uif":
-        raise InputError(f"The images in {path} must be numbers, (N, H, W, C), (N, C, H, W) or (N, H, W), not {shape}.")
-    if math.prod(shape[1:]) > 4 * MOST_PIXELS:
-        raise InputError(f"The images in {path} are over the limit of {MOST_PIXELS:,} pixels.")
     if labels is None and targets is not None:
         raise InputError(f"{path} has `targets` but no labels; name the true classes `y`.")
 
@@ -61,8 +59,16 @@ def from_npz(path: Path) -> Source:
             raise InputError(f"{path} is damaged: {first_line(error)}.") from error
 
     columns = (None if values is None else _label_texts(values, shape[0], path) for values in (labels, targets))
-    names = [str(index) for index in range(shape[0])]
-    return Source(names, loaders, [path], next(columns), next(columns), lambda i: f"Entry {i} of {path}", class_names)
+    class_names = None if legend is None else list(map(str, legend.flat))
+    return Source(
+        list(map(str, range(shape[0]))),
+        loaders,
+        [path],
+        next(columns),
+        next(columns),
+        lambda i: f"Entry {i} of {path}",
+        class_names,
+    )
 
 
 def from_torchvision(name: str, root: Path | None, train: bool = False) -> Source:
@@ -87,6 +93,26 @@ def from_torchvision(name: str, root: Path | None, train: bool = False) -> Sourc
         labels,
         class_names=data.classes,
     )
+
+
+def _require_images(path: Path, shape: tuple[int, ...], by_columns: bool, dtype: np.dtype) -> None:
+    if len(shape) not in (3, 4) or 0 in shape or dtype.kind not in "uif":
+        raise InputError(f"The images in {path} must be numbers, (N, H, W, C), (N, C, H, W) or (N, H, W), not {shape}.")
+    if math.prod(sorted(shape[1:])[-2:]) > limits.MOST_PIXELS or math.prod(shape[1:]) > 4 * limits.MOST_PIXELS:
+        raise InputError(f"The images in {path} are over the limit of {limits.MOST_PIXELS:,} pixels.")
+    limits.require_count(path, shape[0])
+    if by_columns:
+        limits.require_size(
+            f"The Fortran-ordered array in {path}", math.prod(shape) * dtype.itemsize, limits.MOST_BYTES_AT_ONCE
+        )
+
+
+def _small_array(archive: zipfile.ZipFile, name: str, path: Path) -> np.ndarray:
+    with archive.open(f"{name}.npy") as stream:
+        shape, _, dtype = _header(stream)
+        limits.require_size(f"`{name}` in {path}", math.prod(shape) * max(1, dtype.itemsize), limits.MOST_TEXT_BYTES)
+        stream.seek(0)
+        return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -1,51 +1,68 @@
 """Writing explanations to their folder as the blocks come."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from feint.core.batch import Batch
-from feint.core.files import write_whole
+from feint.core.block import NOT_A_NUMBER
+from feint.core.files import drafted, write_whole
 from feint.io.datasets import DataSet
-from feint.io.output import csv_text
+from feint.io.output import claim, csv_text
 from feint.io.pictures import add_strip, magnified, overlay, save_picture
-from feint.io.stored import Strip, Unjudged
+from feint.io.stored import Recipe, Strip, Unjudged
 from feint.lipschitz.counterfactuals import Counterfactuals
 
 SHOWN = 16
 PATH = 0, 0.5, 1, 2, 4  # as multiples of the first flip
 
 
-class Atlas:
-    """METHOD.npy has a map for each row of images.csv, and METHOD/ an overlay."""
+class Atlas(ExitStack):
+    """METHOD.npy has a map for each row of images.csv, and METHOD/ an overlay. The arrays appear when it is left."""
 
-    def __init__(self, folder: Path, data: DataSet) -> None:
-        self.folder, self.data = folder, data
+    def __init__(self, folder: Path, recipe: Recipe, data: DataSet) -> None:
+        super().__init__()
+        self.folder, self.recipe, self.data = folder, recipe, data
         self.gallery: list[Strip] = []
         self.counterfactuals: list[Strip] = []
         self.unjudged: list[Unjudged] = []
-        self.arrays: dict[str, np.memmap] = {}
+        self._arrays: dict[str, tuple[BinaryIO, int]] = {}
         self._rows = {index: row for row, index in enumerate(data.indices)}
         self._classes: dict[int, int] = {}
 
     def add(self, batch: Batch, classes: Tensor, maps: Mapping[str, Tensor]) -> None:
-        indices = batch.indices.tolist()
-        self._classes.update(zip(indices, classes.tolist(), strict=True))
-        for method, values in maps.items():
-            if method not in self.arrays:
-                path, shape = self.folder / f"{method}.npy", (len(self.data), *values.shape[1:])
-                self.arrays[method] = np.lib.format.open_memmap(path, "w+", np.float32, shape)
-            self.arrays[method][[self._rows[index] for index in indices]] = values.cpu().numpy()
-        for row, (index, image) in enumerate(zip(indices, batch.images, strict=True)):
+        """A class of -1 marks an image for which the model had no answer."""
+        claim(self.folder, self.recipe)  # only now: input that fails at once leaves no folder behind
+        for row, (index, image) in enumerate(zip(batch.indices.tolist(), batch.images, strict=True)):
+            if classes[row] < 0:
+                self.unjudged.append(Unjudged(name=self.data.name(index), cause=NOT_A_NUMBER))
+                continue
+            self._classes[index] = int(classes[row])
+            for method, values in maps.items():
+                self._store(method, self._rows[index], values[row].float().cpu().numpy())
             pictures = {method: overlay(image, values[row]) for method, values in maps.items()}
             for method, picture in pictures.items():
                 save_picture(picture, self.folder / method / f"{self.data.file_stem(index)}.png", None)
             if len(self.gallery) < SHOWN:
                 caption = f"Image {self.data.name(index)}: {self.data.class_name(self._classes[index])}"
                 add_strip(self.folder, self.gallery, caption, {"image": image} | pictures)
+
+    def _store(self, method: str, row: int, values: np.ndarray) -> None:
+        """Written, not mapped: a mapped file would count as memory, and end the process when the disk is full."""
+        if method not in self._arrays:
+            stream = self.enter_context(drafted(self.folder / f"{method}.npy"))
+            header = np.lib.format.header_data_from_array_1_0(values) | {"shape": (len(self.data), *values.shape)}
+            np.lib.format.write_array_header_1_0(stream, header | {"fortran_order": False})
+            self._arrays[method] = stream, stream.tell()
+            stream.truncate(stream.tell() + len(self.data) * values.nbytes)
+        stream, start = self._arrays[method]
+        stream.seek(start + row * values.nbytes)
+        stream.write(values.tobytes())
 
     def add_counterfactuals(self, batch: Batch, found: Counterfactuals) -> None:
         """counterfactuals/ has a strip along the path for each image that has a flip."""
@@ -74,8 +91,6 @@ class Atlas:
                 add_strip(self.folder, self.counterfactuals, caption, pictures, "path")
 
     def finish(self) -> None:
-        for array in self.arrays.values():
-            array.flush()
         rows: list[list[object]] = [["index", "name", "class", "class_name"]]
         for index in self.data.indices:
             number = self._classes.get(index)

@@ -37,19 +37,32 @@ class ClassMap:
     def count(self) -> int:
         return self._count() if self.names is None else len(self.names)
 
-    def resolve(self, labels: Iterable[str], where: Callable[[str], str]) -> dict[str, int]:
-        """The class of each distinct label. `where` describes a label's place, for the error message."""
+    def resolve(
+        self, labels: Iterable[str], where: Callable[[str], str], legend: Sequence[str] | None = None
+    ) -> dict[str, int]:
+        """The class of each distinct label. `where` describes a label's place, for the error message.
+
+        `legend` has the data's own names for its numbers. They decide if the model knows them all.
+        """
         distinct = list(dict.fromkeys(labels))
         own_names = {_key(name) for name in self.names or ()}
+        if legend and all(label.isdecimal() and int(label) < len(legend) for label in distinct):
+            self._adopt_imagenet([legend[int(label)] for label in distinct])
+            matches = {label: self._matches(legend[int(label)]) for label in distinct}
+            if all(len(found) == 1 for found in matches.values()):
+                return {label: min(found) for label, found in matches.items()}
         if all(NUMBER.fullmatch(label) for label in distinct) and not own_names.issuperset(map(_key, distinct)):
             return {label: self._numbered(label, where) for label in distinct}
-        if self.names is None and self.count == 1000:
-            guess = ClassMap(imagenet_names(), self._count)
-            if all(guess._matches(label) for label in distinct):
-                self.names = guess.names
+        self._adopt_imagenet(distinct)
         if self.names is None:
             return self._by_order(distinct)
         return {label: self._named(label, where) for label in distinct}
+
+    def _adopt_imagenet(self, labels: Sequence[str]) -> None:
+        if self.names is None and self.count == 1000:
+            guess = ClassMap(imagenet_names(), self._count)
+            if all(guess._matches(label) for label in labels):
+                self.names = guess.names
 
     def _numbered(self, label: str, where: Callable[[str], str]) -> int:
         number = int(re.split("[.,]", label)[0])
@@ -84,6 +97,8 @@ class ClassMap:
         return {name: number for number, name in enumerate(self.names)}
 
     def _matches(self, label: str) -> set[int]:
+        if self.names is None:
+            return set()
         key = _key(label)
         whole, synonyms = self._tables
         if key not in whole and (synset := SYNSET.match(key)) and self.count >= 1000:

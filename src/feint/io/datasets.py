@@ -1,7 +1,6 @@
 """Every DATA that the command line takes, as a stream of batches for one model."""
 
 import copy
-import hashlib
 import itertools
 import random
 import re
@@ -16,19 +15,22 @@ from torch import Tensor
 from feint import demo
 from feint.core.aids import Donors
 from feint.core.batch import Batch, block_size
+from feint.core.chance import Watch
 from feint.core.classifier import Classifier
+from feint.core.digests import digest, file_digest
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.errors import InputError
-from feint.io import arrays, folders, tables
+from feint.io import arrays, folders, parquet, tables
 from feint.io.classes import UNKNOWN, ClassMap
 from feint.io.images import UnreadableImage, is_image
 from feint.io.models import input_channels
 from feint.io.sources import Loader, Source
 from feint.io.stored import Unjudged
 
+MOST_AT_ONCE = 1024
 UNREADABLE = "the file could not be read"
-FORMS = f"a folder, an image, a labels .csv, an .npz, demo:fashion or one of {', '.join(arrays.NAMED_SETS)}"
+FORMS = f"a folder, an image, a labels .csv, an .npz, a .parquet, demo:fashion, {', '.join(arrays.NAMED_SETS)}"
 
 
 def is_named(spec: str, root: Path | None) -> bool:
@@ -42,6 +44,8 @@ def open_source(spec: str, root: Path | None = None, train: bool = False) -> Sou
         return arrays.from_npz(demo.DATA[spec[5:]])
     if is_named(spec, root):
         return arrays.from_torchvision(spec, root, train)
+    if shards := parquet.shards_of(path):
+        return parquet.from_parquet(shards)
     if (path / "labels.csv").is_file() and not folders.has_class_folders(path):
         return tables.from_table(path / "labels.csv")
     if path.is_dir():
@@ -72,6 +76,8 @@ class DataSet:
         self._classes = ClassMap(classifier.class_names, self._count_classes)
         self.labels = None if source.labels is None else self._numbers(source.labels)
         self.targets: Tensor | None = None
+        if self.labels is not None and source.has_file_per_image:
+            self._refuse_contradictions(self.labels)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -92,6 +98,11 @@ class DataSet:
             unjudged += [Unjudged(name=self.name(index), cause=error) for index, error in pairs if error]
             if len(real := batch.readable()):
                 yield real
+
+    def unjudged(self, errors: Sequence[str]) -> list[Unjudged]:
+        """From one entry per image."""
+        pairs = zip(self.indices, errors, strict=True)
+        return [Unjudged(name=self.name(index), cause=error) for index, error in pairs if error]
 
     def name(self, index: int) -> str:
         """A file name may hold bytes that are no text."""
@@ -122,14 +133,16 @@ class DataSet:
         return None if self.targets is None else int(self.targets[0])
 
     def fingerprint(self) -> str:
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, self.source.files))]
+        files = self.source.files
+        files = [files[index] for index in self.indices] if self.source.has_file_per_image else files
         columns = [None if values is None else values.tolist() for values in (self.labels, self.targets)]
-        return hashlib.sha256(repr((self.source.names, self.indices, stamps, columns)).encode()).hexdigest()
+        return digest(repr((self.source.names, self.indices, list(map(file_digest, files)), columns)).encode())
 
-    def batches(self, indices: Sequence[int] | None = None) -> Iterator[Batch]:
+    def batches(self, indices: Sequence[int] | None = None, size: int | None = None) -> Iterator[Batch]:
         """The next block is decoded while the caller works on this one."""
         indices = self.indices if indices is None else indices
-        size, loaders = block_size(self.shape.numel(), self.classifier.device), self.source.loaders(indices)
+        size = size or min(MOST_AT_ONCE, block_size(self.shape.numel(), self.classifier.device))
+        loaders = self.source.loaders(indices)
         pool = ThreadPoolExecutor(min(8, torch.get_num_threads()))
         try:
             ahead = self._start(pool, loaders, size)
@@ -142,14 +155,19 @@ class DataSet:
     @property
     def donors(self) -> Donors:
         """All of the source, also outside the sample."""
+        return Donors.of(len(self.source.names), self.labels, lambda indices: self.pixels(indices.tolist()))
 
-        def load(indices: Tensor) -> Tensor:
-            return torch.cat([batch.images for batch in self.batches(indices.tolist())])
+    def pixels(self, indices: Sequence[int]) -> Tensor:
+        return torch.cat([batch.images for batch in self.batches(indices)])
 
-        return Donors.of(len(self.source.names), self.labels, load)
+    def sample(self) -> Batch:
+        """The first two images that can be read."""
+        loaded = zip(self.indices, map(self._load, self.source.loaders(self.indices)), strict=True)
+        readable = dict(itertools.islice(((index, image) for index, image in loaded if isinstance(image, Tensor)), 2))
+        return self._batch(list(readable), list(readable.values()))
 
-    def spread(self) -> Iterator[Batch]:
-        return self.batches(self.indices[:: max(1, len(self) // 128)])
+    def watch(self, allow_chance: bool) -> Watch:
+        return Watch(len(self), lambda stride: self.batches(self.indices[::stride]), allow_chance)
 
     def _start(self, pool: ThreadPoolExecutor, loaders: Iterator[Loader], size: int) -> Iterator[list[Tensor | str]]:
         block, step = list(itertools.islice(loaders, size)), -(-size // 8)
@@ -195,8 +213,15 @@ class DataSet:
         return UNKNOWN if evaluator.open_ended else evaluator.classes
 
     def _numbers(self, texts: Sequence[str]) -> Tensor:
-        place = self.source.place or (lambda index: f"Image {index}")
+        place = self.source.place
         if "" in texts:
             raise InputError(f"{place(texts.index(''))} has no target.")
-        numbers = self._classes.resolve(texts, lambda text: place(texts.index(text)))
+        numbers = self._classes.resolve(texts, lambda text: place(texts.index(text)), self.source.class_names)
         return torch.tensor([numbers[text] for text in texts])
+
+    def _refuse_contradictions(self, labels: Tensor) -> None:
+        first: dict[str, int] = {}
+        numbers, place = labels.tolist(), self.source.place
+        for index, name in enumerate(self.source.names):
+            if numbers[earlier := first.setdefault(name, index)] != numbers[index]:
+                raise InputError(f"{place(index)} gives {name} a second class. {place(earlier)} has the first.")

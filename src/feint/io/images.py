@@ -1,5 +1,6 @@
 """Image files and arrays, brought to a model's input size."""
 
+import io
 import warnings
 from pathlib import Path
 
@@ -9,14 +10,15 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from feint.core.classifier import Geometry
+from feint.core.files import drafted
 from feint.errors import first_line
+from feint.io import limits
 
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 SUFFIXES = frozenset(
     [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm"]
 )
 UNSUPPORTED_SUFFIXES = frozenset({".heic", ".heif", ".avif", ".jxl", ".jp2"})
-MOST_PIXELS = 80_000_000
 
 # Pillow warns at a size just above our limit, which refuses such a file anyway.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
@@ -31,18 +33,23 @@ def is_image(name: str) -> bool:
     return not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES | UNSUPPORTED_SUFFIXES
 
 
-def read_image(path: Path, geometry: Geometry | None, channels: int | None) -> Tensor:
+def read_image(file: Path | bytes, geometry: Geometry | None, channels: int | None) -> Tensor:
     """uint8 (C, H, W), as a viewer shows it: upright, and with transparency on white."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"{image.width} x {image.height} is over the limit of {MOST_PIXELS:,} pixels")
+        if isinstance(file, Path) and not file.is_file():  # a pipe would never end
+            raise FileNotFoundError
+        limits.require_size("it", file.stat().st_size if isinstance(file, Path) else len(file), limits.MOST_IMAGE_BYTES)
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=FORMATS) as image:
+            if image.width * image.height > limits.MOST_PIXELS:
+                raise ValueError(f"{image.width} x {image.height} is over the limit of {limits.MOST_PIXELS:,} pixels")
             return fit(ImageOps.exif_transpose(image), geometry, channels)
     except FileNotFoundError as error:
         raise UnreadableImage("no such file") from error
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage(f"not one of {', '.join(FORMATS)}") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(f"it is over the limit of {limits.MOST_PIXELS:,} pixels") from error
+    except (OSError, ValueError, SyntaxError) as error:
         raise UnreadableImage(first_line(error)) from error
 
 
@@ -60,6 +67,16 @@ def to_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
+def write_image(pixels: Tensor, path: Path, side: int | None = None) -> None:
+    """A PNG, shrunk to `side` if it is larger."""
+    picture = to_image(pixels)
+    if side is not None:
+        picture.thumbnail((side, side))
+    path.parent.mkdir(exist_ok=True)
+    with drafted(path) as stream:
+        picture.save(stream, "PNG", compress_level=1)
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these at 255
         values = np.asarray(image)
@@ -75,7 +92,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def _resize_and_crop(image: Image.Image, geometry: Geometry) -> Image.Image:
     (height, width), (top, left) = geometry.plan(image.height, image.width)
-    if height * width > MOST_PIXELS:
+    if height * width > limits.MOST_PIXELS:
         raise ValueError(f"{image.width} x {image.height} is too narrow to resize")
     image = image.resize((width, height), Image.Resampling[geometry.interpolation.upper()])
     return image.crop((left, top, left + geometry.size[1], top + geometry.size[0]))

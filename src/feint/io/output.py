@@ -1,16 +1,18 @@
 """A run's output folder. It belongs to one recipe, and files appear in it whole or not at all."""
 
 import csv
-import hashlib
 import io
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from pydantic import ValidationError
 
 from feint.core.classifier import Classifier
+from feint.core.digests import digest
 from feint.core.files import write_whole
+from feint.core.shelf import Shelf
 from feint.errors import InputError
 from feint.io.stored import Claim, Recipe
 
@@ -28,18 +30,23 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
 
 def model_fingerprint(classifier: Classifier, spec: str) -> str:
     """Covers the weights, the preprocessing and, for file.py:factory and .onnx, the file itself."""
-    digest = hashlib.sha256(repr((classifier.geometry, classifier.class_names)).encode())
     source = Path(spec if spec.lower().endswith(".onnx") else spec.rpartition(":")[0])
-    if source.suffix.lower() in (".py", ".onnx"):
-        digest.update(source.read_bytes())
-    for tensor in (classifier.mean, classifier.std, *classifier.state_dict().values()):
-        if isinstance(tensor, torch.Tensor) and not tensor.is_quantized:
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    tensors = classifier.mean, classifier.std, *classifier.state_dict().values()
+    return digest(
+        repr((classifier.geometry, classifier.class_names)).encode(),
+        source.read_bytes() if source.suffix.lower() in (".py", ".onnx") else b"",
+        *(tensor for tensor in tensors if isinstance(tensor, torch.Tensor) and not tensor.is_quantized),
+    )
 
 
 def default_folder(recipe: Recipe) -> Path:
-    return Path(f"feint-{recipe.command}-{hashlib.sha256(recipe.model_dump_json().encode()).hexdigest()[:8]}")
+    return Path(f"feint-{recipe.command}-{digest(recipe.model_dump_json().encode())[:8]}")
+
+
+def shelf(folder: Path, recipe: Recipe, name: str) -> Shelf:
+    """For unfinished work. The folder is claimed at the first write, so input that fails at once leaves none behind."""
+    identity = digest(recipe.model_dump_json(exclude={"model", "data"}).encode())
+    return Shelf(folder / name, identity, partial(claim, folder, recipe))
 
 
 def check_free(folder: Path, recipe: Recipe) -> None:
@@ -62,4 +69,5 @@ def check_free(folder: Path, recipe: Recipe) -> None:
 def claim(folder: Path, recipe: Recipe) -> None:
     check_free(folder, recipe)
     folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / "run.json", Claim(recipe=recipe).model_dump_json(indent=2))
+    if not (folder / "run.json").exists():
+        write_whole(folder / "run.json", Claim(recipe=recipe).model_dump_json(indent=2))

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from feint.io.images import to_image
+from feint.io.images import write_image
 from feint.io.stored import Strip
 
 LARGEST_SIDE = 320
@@ -14,11 +14,7 @@ LARGEST_SIDE = 320
 
 def save_picture(pixels: Tensor, path: Path, side: int | None = LARGEST_SIDE) -> None:
     """From floats (C, H, W) in [0, 1]."""
-    picture = to_image((pixels[: 3 if len(pixels) >= 3 else 1] * 255).round().clamp(0, 255).byte())
-    if side is not None:
-        picture.thumbnail((side, side))
-    path.parent.mkdir(exist_ok=True)
-    picture.save(path, compress_level=1)
+    write_image((pixels[: 3 if len(pixels) >= 3 else 1] * 255).round().clamp(0, 255).byte(), path, side)
 
 
 def magnified(perturbation: Tensor) -> tuple[Tensor, float]:

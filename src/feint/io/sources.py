@@ -16,8 +16,12 @@ Loader = Callable[[Geometry | None, int | None], Tensor]
 class Source:
     names: Sequence[str]
     loaders: Callable[[Sequence[int]], Iterator[Loader]]  # for rising indices
-    files: Sequence[Path]  # their sizes and times tell this data set from another
+    files: Sequence[Path]  # one per image, or the few that hold them all
     labels: Sequence[str] | None = None
     targets: Sequence[str] | None = None
-    place: Callable[[int], str] | None = None  # where an image's label is written, for messages
+    place: Callable[[int], str] = "Image {}".format  # where an image's label is written, for messages
     class_names: Sequence[str] | None = None  # for labels that are numbers
+
+    @property
+    def has_file_per_image(self) -> bool:
+        return len(self.files) == len(self.names)

@@ -12,6 +12,7 @@ from feint.core.access import Access
 from feint.core.result import UNJUDGED
 from feint.errors import InputError, first_line
 from feint.explaining.scoring import Standing
+from feint.io.limits import read_text
 from feint.lipschitz.smoothing import Smoothing
 from feint.training.course import Move
 from feint.universals.judging import Verdict
@@ -153,6 +154,7 @@ class StoredWork(Claim):
 
     images: int
     warnings: list[StoredFinding] = []
+    unjudged: list[Unjudged] = []
     command_line: str
     device: str
 
@@ -165,7 +167,6 @@ class StoredComparison(StoredWork):
 class StoredExplanation(StoredWork):
     methods: list[str]
     gallery: list[Strip]
-    unjudged: list[Unjudged]
     ranking: list[Standing]
     leak: Leak | None
     counterfactuals: list[Strip] = []
@@ -181,7 +182,6 @@ class StoredUniversal(StoredWork):
     verdicts: list[Verdict]
     class_names: dict[int, str]
     gallery: list[Strip]
-    unjudged: list[Unjudged]
 
 
 class Accuracies(BaseModel):
@@ -198,7 +198,6 @@ class StoredTraining(StoredWork):
     after: Accuracies
     history: list[Move]
     seconds: float
-    unjudged: list[Unjudged]
 
 
 class StoredCertificate(StoredWork):
@@ -212,7 +211,6 @@ class StoredCertificate(StoredWork):
     smoothing: Smoothing | None
     accuracies: list[tuple[float, float]]  # at each eps that was asked for
     curve: list[tuple[float, float]]
-    unjudged: list[Unjudged]
 
 
 KINDS: dict[str, type[StoredResult | StoredWork]] = {
@@ -229,7 +227,7 @@ def read_result(folder: Path) -> StoredResult | StoredWork:
     if not path.is_file():
         raise InputError(f"There is no result.json in {folder}.")
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(read_text(path))
         if (version := content["format_version"]) != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version!r}; this feint reads up to {FORMAT_VERSION}.")
         return KINDS.get(content["recipe"]["command"], StoredResult).model_validate(content)

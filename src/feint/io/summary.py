@@ -13,9 +13,8 @@ from feint.io.stored import ClassScore, CurvePoint, StageCost, StoredFinding, Un
 CURVE_POINTS = 200
 
 
-def figures(result: Result, names: Sequence[str], class_name: Callable[[int], str]) -> dict[str, object]:
+def figures(result: Result, unjudged: list[Unjudged], class_name: Callable[[int], str]) -> dict[str, object]:
     statuses = Counter(result.status)
-    unjudged = [Unjudged(name=name, cause=cause) for name, cause in zip(names, result.errors, strict=True) if cause]
     return {
         "images": len(result),
         "clean_accuracy": result.clean_accuracy,

@@ -2,15 +2,18 @@
 
 import csv
 import io
+import os
 import unicodedata
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 from feint.errors import InputError
 from feint.io.folders import file_loaders
 from feint.io.images import is_image
+from feint.io.limits import read_text, require_count
 from feint.io.sources import Source
 
-MOST_BYTES = 256 * 2**20
 DELIMITERS = ",;\t|"
 COLUMNS = {
     "file": ("filename", "filepath", "file", "path", "imagepath", "imagefile", "image", "img", "imagename", "name"),
@@ -20,19 +23,11 @@ COLUMNS = {
 Row = tuple[int, list[str]]
 
 
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MOST_BYTES:
-        raise InputError(f"{path} is over the limit of {MOST_BYTES // 2**20} MB for a text file.")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8.") from error
-
-
 def from_table(path: Path) -> Source:
     columns, rows = _parse(path, read_text(path))
     if not rows:
         raise InputError(f"{path} lists no images.")
+    require_count(path, len(rows))
     if "target" in columns and "label" not in columns:
         raise InputError(f"{path} has a target column but no label column; name the true class `label`.")
 
@@ -43,7 +38,7 @@ def from_table(path: Path) -> Source:
         return cells
 
     names = [name.replace("\\", "/") for name in column("file")]
-    paths = [_locate(path.parent, name) for name in names]
+    paths = list(map(_Finder(path.parent).locate, names))
     labels, targets = (column(name) if name in columns else None for name in ("label", "target"))
     return Source(names, file_loaders(paths), paths, labels, targets, lambda index: f"Line {rows[index][0]} of {path}")
 
@@ -60,6 +55,10 @@ def _parse(path: Path, text: str) -> tuple[dict[str, int], list[Row]]:
         if "file" in columns:
             if len(columns) == 1 and sum(map(bool, cells)) > 1:
                 raise InputError(f"Line {start + 1} of {path} has no label column; name one `label`.")
+            if twice := [
+                cells[place] for place in columns.values() if list(map(_key, cells)).count(_key(cells[place])) > 1
+            ]:
+                raise InputError(f"Line {start + 1} of {path} has two columns named {twice[0]!r}; keep one.")
             rows = _rows(path, "\n".join(lines[start + 1 :]), delimiter, start + 1)
             for number, row in rows:
                 if any(row[len(cells) :]):
@@ -73,8 +72,12 @@ def _parse(path: Path, text: str) -> tuple[dict[str, int], list[Row]]:
     raise InputError(f"{path} has no header with the columns `filename` and `label`.")
 
 
+def _key(heading: str) -> str:
+    return "".join(filter(str.isalnum, heading.casefold()))
+
+
 def _columns(rows: list[Row]) -> dict[str, int]:
-    keys = ["".join(filter(str.isalnum, cell.casefold())) for _, row in rows[:1] for cell in row]
+    keys = [_key(cell) for _, row in rows[:1] for cell in row]
     found = {name: [keys.index(alias) for alias in aliases if alias in keys] for name, aliases in COLUMNS.items()}
     return {name: places[0] for name, places in found.items() if places}
 
@@ -88,9 +91,30 @@ def _rows(path: Path, text: str, delimiter: str, offset: int) -> list[Row]:
     return [(number, row) for number, row in rows if any(row)]
 
 
-def _locate(folder: Path, name: str) -> Path:
-    """macOS and other systems spell the accents in a file name differently."""
-    if name.isascii():
-        return folder / name
-    spellings = [folder / unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
-    return next((path for path in spellings if path.exists()), folder / name)
+class _Finder:
+    """A table from macOS or Windows may spell a file's accents and letter case otherwise than the disk does."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._entries = folder, cache(self._list)
+
+    def locate(self, name: str) -> Path:
+        if os.path.exists(path := self._folder / name):
+            return path
+        found = self._folder
+        for part in Path(name).parts:
+            matches = [part] if os.path.exists(found / part) else self._entries(found).get(_folded(part), [])
+            if len(matches) != 1:
+                return path
+            found /= matches[0]
+        return found
+
+    @staticmethod
+    def _list(folder: Path) -> dict[str, list[str]]:
+        entries = defaultdict(list)
+        for name in os.listdir(folder) if folder.is_dir() else ():
+            entries[_folded(name)].append(name)
+        return entries
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -48,7 +48,7 @@ class Bound:
         return (radii * (1 - ROUNDING)).nan_to_num(0, torch.inf, 0).clamp_min(0).to(logits)
 
     def _logits(self, evaluator: Evaluator, x: Tensor) -> Tensor:
-        evaluator.forward_passes += len(x)
+        evaluator.passes.forward += len(x)
         for layer in self.layers:
             x = _through(layer, x.clone() if layer is self.layers[0] else x, evaluator.classifier)
         return Reading().logits(as_table(x, len(x)))

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from feint.core import random
 from feint.core.batch import Batch, block_size
+from feint.core.block import NOT_A_NUMBER
+from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
-from feint.core.losses import is_valid
 from feint.lipschitz.bounds import Bound, bound
 from feint.lipschitz.smoothing import Smoothing
 
@@ -42,16 +43,21 @@ class Certificate:
 
 
 def certificates(
-    classifier: Classifier, batches: Iterable[Batch], smoothing: Smoothing | None, seed: int
+    classifier: Classifier, batches: Iterable[Batch], smoothing: Smoothing | None, seed: int, watch: Watch | None = None
 ) -> Iterator[tuple[Batch, Certificate]]:
+    """Each batch comes back with `errors` that also name the images for which the model had no answer."""
     evaluator: Evaluator | None = None
     proof: Bound | None = None
     for batch in batches:
         with borrowed(classifier, batch.noise_seed(seed)):
             images = batch.images.to(classifier.device)
             evaluator = evaluator or Evaluator(classifier, images)
-            logits = evaluator.clean(images, 0)
-            prediction = torch.where(is_valid(logits), evaluator.prediction(logits), -1)
+            prediction = evaluator.answers(images)
+            if any(batch.errors or ()):
+                prediction[torch.tensor(list(map(bool, batch.errors or ())))] = -1
+            if watch is not None:
+                watch.see(evaluator, prediction, batch.labels)
+            unanswered = prediction < 0
             labels = prediction.clamp_min(0) if batch.labels is None else batch.labels.to(images.device)
             evaluator.require_class(int(labels.max()), "label")
             if smoothing is None:
@@ -61,8 +67,9 @@ def certificates(
                 prediction, radius = smoothing.certify(
                     evaluator, images, random.image_keys(seed, batch.indices.to(labels))
                 )
-        if any(batch.errors or ()):
-            prediction[torch.tensor(list(map(bool, batch.errors or ())))] = -1
+        prediction = prediction.masked_fill(unanswered, -1)
+        causes = zip(batch.errors or [""] * len(batch), unanswered.tolist(), strict=True)
+        batch = replace(batch, errors=[error or NOT_A_NUMBER * is_silent for error, is_silent in causes])
         radius, home = radius.where(prediction == labels, 0), batch.images.device
         slope = proof.slope if proof else None
         yield batch, Certificate(radius.to(home), prediction.to(home), labels.to(home), slope, smoothing)

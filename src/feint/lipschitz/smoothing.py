@@ -8,7 +8,6 @@ from torch import Tensor
 
 from feint.core import random
 from feint.core.execution.evaluator import Evaluator
-from feint.core.losses import is_valid
 from feint.errors import InputError
 
 GUESSES = 100
@@ -48,5 +47,5 @@ class Smoothing:
             uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
             logits = evaluator.exact(noisy.flatten(0, 1))
-            answers.append(torch.where(is_valid(logits), evaluator.prediction(logits), -1).view(len(images), -1))
+            answers.append(evaluator.prediction(logits).view(len(images), -1))
         return torch.cat(answers, 1)

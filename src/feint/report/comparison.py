@@ -13,6 +13,7 @@ from feint.io.output import csv_text
 from feint.io.stored import StoredComparison
 from feint.report import plots, wording
 from feint.report.html import inline, render
+from feint.report.sheet import unjudged_sections
 from feint.report.terminal import plain, print_warnings
 
 
@@ -39,7 +40,14 @@ def write_comparison(folder: Path, result: StoredComparison) -> None:
     }
     scores, transfers = tables.score_table(result.scores), tables.transfer_table(result.transfers)
     render(
-        folder, "comparison.html", result, headline=headline(result), scores=scores, transfers=transfers, charts=charts
+        folder,
+        "comparison.html",
+        result,
+        headline=headline(result),
+        scores=scores,
+        transfers=transfers,
+        charts=charts,
+        left_out=unjudged_sections(result.unjudged),
     )
 
 

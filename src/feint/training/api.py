@@ -1,7 +1,6 @@
 """`feint.train`."""
 
 import copy
-import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +13,22 @@ from torch.nn.utils import parametrize
 from feint.auditing.audit import Audit
 from feint.core.batch import Batch
 from feint.core.classifier import Classifier, Model, as_classifier, choose_device
+from feint.core.digests import digest
 from feint.core.execution.isolation import seeded
 from feint.core.findings import Finding
 from feint.core.job import Job
 from feint.core.norms import L2, LINF, get_norm
 from feint.core.result import Result
 from feint.core.settings import by_name
+from feint.core.shelf import CHECKPOINT, Shelf
 from feint.core.splits import held_out, split
 from feint.core.threat import Threat
-from feint.core.worker import Worker
+from feint.core.worker import run_job
 from feint.errors import InputError
 from feint.generators.fitting import Advance, Pool
 from feint.lipschitz.constraint import constrain, release
 from feint.networks import Blueprint, Network, is_lipschitz
-from feint.training import METHODS, Objective, checkpoint, export
+from feint.training import METHODS, Objective, export
 from feint.training.certifiable import Transport
 from feint.training.course import Course, Move
 from feint.training.loop import Loop, Schedule
@@ -101,6 +102,7 @@ def carry_out(
     folder: Path | None,
     advance: Advance | None = None,
 ) -> Trained:
+    """The checkpoint stays in `folder`, for the caller to delete once it has stored all it wants."""
     if original.access != "gradients" or not list(original.parameters()):
         raise InputError("Training needs a PyTorch model with weights.")
     if isinstance(plan.objective, Transport) and not _has_bounded_slope(original):
@@ -108,7 +110,7 @@ def carry_out(
             f"{plan.objective.name} has no minimum unless the network is constrained: use new:lipschitz-cnn, "
             "new:lipschitz-mlp, or deel-torchlip's layers."
         )
-    accelerator, pool = launch(), Pool.of(learning, _unlabelled)
+    accelerator, pool = launch(), Pool.of(learning)
     device = accelerator.device if accelerator.num_processes > 1 else original.device
     kept, watched = map(torch.tensor, split(len(pool), 0.05, plan.seed, MOST_WATCHED))
     if len(kept) < 2 * accelerator.num_processes:
@@ -118,12 +120,13 @@ def carry_out(
             classifier = _trainable(original, device)
         sample = pool.pixels(watched, device), pool.classes[watched].to(device)
         course = Course(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
-        course.view.require(pool.pixels(slice(2), device), int(pool.classes.max()))
+        course.view.require_class(pool.pixels(slice(2), device), int(pool.classes.max()))
         identity = _identity(classifier, pool, plan)
         if folder is not None:
             export.check_free(folder, identity)
             folder.mkdir(parents=True, exist_ok=True)
-        Loop(accelerator, course, plan.objective, plan.schedule).run(folder, identity, advance)
+        shelf = None if folder is None else Shelf(folder / CHECKPOINT, identity)
+        Loop(accelerator, course, plan.objective, plan.schedule).run(shelf, advance)
     classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
     if course.is_constrained:
         release(classifier.model)
@@ -135,21 +138,12 @@ def carry_out(
     if folder is not None:
         course.findings += export.write_model(folder, classifier, pool.pixels(slice(2), device), identity)
     job = Job(Audit(), (plan.threat,), "first", plan.seed)
-    before, after = (
-        Result.join([part.without_images() for _, part in Worker(job, model).results(judging())])
-        for model in (original, classifier)
-    )
-    if folder is not None:
-        (folder / checkpoint.NAME).unlink()
+    before, after = (run_job(job, model, judging(), pixels=False) for model in (original, classifier))
     return Trained(classifier, course.history, course.findings, len(kept), before, after)
 
 
 def _has_bounded_slope(classifier: Classifier) -> bool:
     return is_lipschitz(classifier.model) or any(map(parametrize.is_parametrized, classifier.modules()))
-
-
-def _unlabelled(images: torch.Tensor) -> torch.Tensor:
-    raise InputError("Training needs labels.")
 
 
 def _trainable(original: Classifier, device: torch.device) -> Classifier:
@@ -171,10 +165,8 @@ def _trainable(original: Classifier, device: torch.device) -> Classifier:
 
 
 def _identity(classifier: Classifier, pool: Pool, plan: Plan) -> str:
-    digest = hashlib.sha256(repr(plan).encode())
-    for tensor in (*classifier.state_dict().values(), *classifier.buffers(), pool.images, pool.classes):
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    tensors = *classifier.state_dict().values(), *classifier.buffers(), pool.images, pool.classes
+    return digest(repr(plan).encode(), *tensors)
 
 
 def train(
@@ -208,4 +200,8 @@ def train(
         network = new_network(model, whole.images.shape[1:], int(whole.labels.max()) + 1, seed)
         model = network.to(choose_device(device or "auto"))
     classifier = as_classifier(model, device)
-    return carry_out(classifier, learning.blocks(4096), lambda: [judging], plan, None if out is None else Path(out))
+    folder = None if out is None else Path(out)
+    trained = carry_out(classifier, learning.blocks(4096), lambda: [judging], plan, folder)
+    if folder is not None and trained.after is not None:
+        (folder / CHECKPOINT).unlink()
+    return trained

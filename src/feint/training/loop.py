@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -12,10 +11,11 @@ from torch import Tensor
 
 from feint.core.execution.isolation import seeded
 from feint.core.execution.outputs import as_table
+from feint.core.findings import Finding
+from feint.core.shelf import Shelf, learning_state, restore_learning
 from feint.errors import InputError
 from feint.generators.fitting import Advance, jostled, warm_cosine
 from feint.lipschitz.constraint import keep_orthogonal, renew_weights
-from feint.training.checkpoint import read_checkpoint, write_checkpoint
 from feint.training.course import Course, Move
 from feint.training.objectives import Objective
 
@@ -53,14 +53,17 @@ class Loop:
         self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
         course.forward = self._forward
 
-    def run(self, folder: Path | None, identity: str, advance: Advance | None) -> None:
+    def run(self, shelf: Shelf | None, advance: Advance | None) -> None:
         course, device = self.course, self.course.classifier.device
         with seeded(course.seed, device):
             for precise in (False, True):  # the fast path is chosen now, whether or not the run is resumed
                 course.view.scores(course.watched[0][:2], precise)
             self.objective.prepare(course)
-        if folder is not None:
-            read_checkpoint(folder, identity, course, self.optimiser)
+        if shelf is not None and (stored := shelf.take()) is not None:
+            groups, notes = stored
+            restore_learning(groups, course.classifier, self.optimiser, course.memory)
+            course.history = [Move(**move) for move in notes["history"]]
+            course.findings = [Finding(**finding) for finding in notes["findings"]]
         first = course.history[-1].epoch + 1 if course.history else 0
         if advance is not None:
             advance(max(0, first - 1) / self.schedule.epochs)
@@ -72,8 +75,9 @@ class Loop:
                 move = self.objective.review(course, epoch)
                 course.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
                 self._note(self.objective.respond(course), start)
-            if folder is not None and self.accelerator.is_main_process:
-                write_checkpoint(folder, identity, course, self.optimiser)
+            if shelf is not None and self.accelerator.is_main_process:
+                state = learning_state(course.classifier, self.optimiser, course.memory)
+                shelf.put(state, {"history": course.history, "findings": course.findings})
 
     def _note(self, move: Move | None, start: float) -> None:
         if move is not None:
@@ -112,10 +116,10 @@ class Loop:
         return mean
 
     def _forward(self, x: Tensor) -> Tensor:
-        own_choice = self.course.view.reduced and self.accelerator.mixed_precision == "no"
+        own_choice = self.course.view.evaluator.routes.reduced and self.accelerator.mixed_precision == "no"
         with torch.autocast(x.device.type, torch.bfloat16, enabled=own_choice):
             scores = self._model(x)
-        return self.course.view.reading.logits(as_table(scores, len(x)))
+        return self.course.view.evaluator.survey.reading.logits(as_table(scores, len(x)))
 
     def _set_training(self, training: bool) -> None:
         for module in self._model.modules():  # exported models forbid `train()`

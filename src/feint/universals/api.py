@@ -10,10 +10,12 @@ from torch import Tensor
 
 from feint.core.aids import Surrogate
 from feint.core.batch import Batch, block_size
+from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.isolation import seeded
 from feint.core.norms import L2, LINF, get_norm
 from feint.core.settings import by_name
+from feint.core.shelf import Shelf
 from feint.core.splits import held_out
 from feint.core.threat import Threat
 from feint.errors import InputError
@@ -68,14 +70,17 @@ def fit_universal(
     target: int | None,
     seed: int,
     advance: Advance | None = None,
+    shelf: Shelf | None = None,
+    watch: Watch | None = None,
 ) -> Universal:
-    """The class to leave is the model's own answer, so labels play no part."""
+    """The class to leave is the model's own answer, so labels serve only the `watch`."""
     model = Surrogate(classifier)
     with seeded(seed, classifier.device), torch.inference_mode(False):
-        pool = Pool.of((replace(batch, labels=None) for batch in batches), lambda x: model.scores(x).argmax(1))
-        model.require(pool.pixels(slice(2), classifier.device), target or 0)
+        pool = Pool.of(model.labelled(batch, watch) for batch in batches)
+        model.require_class(pool.pixels(slice(2), classifier.device), target or 0)
+        model.require_gradients()
         purpose = Purpose(method.name, pool.shape, threat.norm.name, threat.eps or 0, target)
-        fitted = method.fit(model, pool, purpose, advance)
+        fitted = method.fit(model, pool, purpose, advance, shelf)
         judged = fitted if fitted.is_per_image else method.best_sample(model, pool, fitted)
     return Universal(judged, None if isinstance(fitted, Pattern) else fitted, len(pool))
 

@@ -12,8 +12,8 @@ from feint.core.norms import L2, get_norm
 from feint.core.rows import per_row
 from feint.core.settings import setting
 from feint.generators.base import Purpose
-from feint.generators.fitting import Step, warm_cosine
-from feint.generators.perturbers import Pattern, Perturber, tile_of, tiled
+from feint.generators.fitting import Learner, warm_cosine
+from feint.generators.perturbers import Pattern, tile_of, tiled
 from feint.universals.method import Method, unfooled
 
 
@@ -34,7 +34,7 @@ class UAP(Method):
     smoothing: float = setting(0.0, "the width of the smoothed backward pass at first; it fades to 0")
     overshoot: float = setting(0.02, "how far past the boundary to aim, as a share of the step")
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
+    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
         pattern = Pattern(purpose).to(model.classifier.device)
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
@@ -44,7 +44,7 @@ class UAP(Method):
             change = (per_row(lengths, x) * gradient).sum(0).float() * (1 + self.overshoot)
             pattern.perturbation = _moved(pattern, pattern.perturbation, change)
 
-        return pattern, step
+        return Learner(pattern, step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,26 +58,26 @@ class SGA(Method):
     momentum: float = setting(0.8, "how much of the earlier sums is kept")
     reach: float = setting(9.0, "the cross-entropy at which an image is left alone")
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
+    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
         pattern, norm = Pattern(purpose).to(model.classifier.device), get_norm(purpose.norm)
-        inner, total, count = pattern.perturbation, torch.zeros_like(pattern.perturbation), 0
+        memory = {name: torch.zeros_like(pattern.perturbation) for name in ("inner", "total")}
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
-            nonlocal inner, total, count
             goal, size = Goal.plain(classes, purpose.target), self.step_size * purpose.eps * warm_cosine(done)
 
             def objective(logits: Tensor, rows: slice) -> Tensor:
                 return unfooled(cross_entropy(logits, goal[rows]), self.reach)
 
-            gradients = model.gradients((images + inner).clamp_(0, 1), objective, self.width(done))[2]
+            gradients = model.gradients((images + memory["inner"]).clamp_(0, 1), objective, self.width(done))[2]
             gradient = _shared_by_tiles(gradients.sum(0).float(), purpose)
-            total, count = total + gradient, count + 1
-            inner = _moved(pattern, inner, size * norm.ascent(gradient[None])[0])
+            total, count = memory["total"] + gradient, round(done * self.steps) + 1
+            inner = _moved(pattern, memory["inner"], size * norm.ascent(gradient[None])[0])
             if count % self.inner == 0 or count == self.steps:
                 inner = pattern.perturbation = _moved(pattern, pattern.perturbation, size * norm.ascent(total[None])[0])
                 total = self.momentum * total
+            memory.update(inner=inner, total=total)
 
-        return pattern, step
+        return Learner(pattern, step, memory=memory)
 
 
 def _shared_by_tiles(gradient: Tensor, purpose: Purpose) -> Tensor:

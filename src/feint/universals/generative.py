@@ -11,7 +11,7 @@ from feint.core.execution.evaluator import Objective
 from feint.core.losses import Goal, cross_entropy, margin
 from feint.core.settings import setting
 from feint.generators.base import Purpose
-from feint.generators.fitting import Step, descend, diverse_gradients, warm_cosine
+from feint.generators.fitting import Learner, descend, diverse_gradients, warm_cosine
 from feint.generators.perturbers import FULL_GAIN, GapNetwork, GapPerImage, NagNetwork, Perturber, UanNetwork
 from feint.universals.method import Method, unfooled
 
@@ -36,7 +36,7 @@ class Generative(Method):
         x = (images + network(images)).clamp(0, 1)
         return x, model.gradients(x, objective, width)[2]
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
+    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
         network = self.network(purpose).to(model.classifier.device)
         optimiser = torch.optim.Adam(network.parameters(), betas=(0.5, 0.999), fused=True)
 
@@ -49,7 +49,7 @@ class Generative(Method):
             descend(optimiser, self.rate * warm_cosine(done), x, gradient)
             network.gain = FULL_GAIN
 
-        return network, step
+        return Learner(network, step, optimiser)
 
 
 @dataclass(frozen=True, kw_only=True)

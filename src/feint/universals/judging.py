@@ -39,6 +39,7 @@ class Verdict:
     perturbed: Effect
     noise: Effect  # of random noise of the same size
     destinations: list[tuple[int, int]]
+    unanswered: int = 0  # images that are left out of the figures, as the model returned NaN or kept raising
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -73,10 +74,11 @@ class Jury:
         return [self._verdict(name, torch.cat(answers, 1)) for name, answers in self._answers.items()]
 
     def _verdict(self, name: str, answers: Tensor) -> Verdict:
-        (clean, perturbed, noisy), target = answers, self.purpose.target
-        if (answers < 0).any():
-            raise InputError(f"{name} gave no valid answer for {int((answers < 0).any(0).sum())} of the images.")
-        labels = torch.cat(self._labels) if self._labels else None
+        valid = (answers >= 0).all(0)
+        if not valid.any():
+            raise InputError(f"{name} gave no valid answer for any of the images.")
+        (clean, perturbed, noisy), target = answers[:, valid], self.purpose.target
+        labels = torch.cat(self._labels)[valid] if self._labels else None
 
         def share(mask: Tensor) -> float:
             return int(mask.sum()) / max(1, len(mask))
@@ -88,4 +90,12 @@ class Jury:
             )
 
         destinations = Counter(perturbed[perturbed != clean].tolist()).most_common(DESTINATIONS)
-        return Verdict(name, len(clean), effect(clean).accuracy, effect(perturbed), effect(noisy), destinations)
+        return Verdict(
+            name,
+            len(clean),
+            effect(clean).accuracy,
+            effect(perturbed),
+            effect(noisy),
+            destinations,
+            int((~valid).sum()),
+        )

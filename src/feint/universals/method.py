@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,8 +10,9 @@ from torch import Tensor
 from feint.core.aids import Surrogate
 from feint.core.losses import Goal
 from feint.core.settings import Settings, setting
+from feint.core.shelf import Shelf
 from feint.generators.base import Purpose
-from feint.generators.fitting import Advance, Pool, Step, fit
+from feint.generators.fitting import Advance, Learner, Pool, fit
 from feint.generators.perturbers import Pattern, Perturber
 
 CANDIDATES, TRIAL_IMAGES = 8, 16  # the latter in batches
@@ -22,15 +24,17 @@ class Method(Settings):
     batch: int = setting(0, "images per batch; 0 takes from 8 to 64, by their size")
     smoothing: float = setting(0.2, "the width of the smoothed backward pass at first; it fades to 0")
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> tuple[Perturber, Step]:
-        """What is to be fitted, and the step that fits it."""
+    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
+        """Its network is the Perturber that is to be fitted."""
         raise NotImplementedError
 
-    def fit(self, model: Surrogate, pool: Pool, purpose: Purpose, advance: Advance | None = None) -> Perturber:
+    def fit(
+        self, model: Surrogate, pool: Pool, purpose: Purpose, advance: Advance | None = None, shelf: Shelf | None = None
+    ) -> Perturber:
         with torch.enable_grad():
-            perturber, step = self.begin(model, purpose)
-            fit(step, pool, self.steps, self._batch_size(pool), model.classifier.device, advance)
-        return perturber.eval().requires_grad_(False)
+            learner = self.begin(model, purpose)
+            fit(learner, pool, self.steps, self._batch_size(pool), model.classifier.device, advance, shelf)
+        return cast(Perturber, learner.network.eval().requires_grad_(False))
 
     def best_sample(self, model: Surrogate, pool: Pool, perturber: Perturber) -> Pattern:
         """The one of a few samples that fools the most of some images in the pool."""

@@ -8,7 +8,8 @@ from feint.attacks.decision.walk import Walk, bisect, boundary_normal, rounds, t
 from feint.attacks.frequencies import lowest
 from feint.core.norms import L2, unit
 from feint.core.rows import choose, dot, per_row
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 BISECTIONS = 5

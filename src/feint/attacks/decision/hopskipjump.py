@@ -6,7 +6,8 @@ import torch
 from feint.attacks.decision.walk import Walk, boundary_normal, rounds, towards_image
 from feint.core.norms import L2
 from feint.core.rows import choose, per_row
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 HALVINGS, BISECTIONS = 4, 7

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from feint.attacks.decision.walk import Walk, towards_image
 from feint.core.rows import where_true
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 

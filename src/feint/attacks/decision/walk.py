@@ -14,7 +14,8 @@ from feint.attacks.frequencies import to_pixels
 from feint.core.attack import Attack
 from feint.core.norms import L2, unit
 from feint.core.rows import per_row
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 
 PROBES = 10
 SETTLING = 6  # queries kept back to bring the last point onto the boundary of the user's own model

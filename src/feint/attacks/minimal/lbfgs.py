@@ -10,7 +10,8 @@ from feint.core.attack import Attack
 from feint.core.losses import margin
 from feint.core.norms import usable
 from feint.core.rows import choose, dot, per_row
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 MEMORY = 4

@@ -10,7 +10,8 @@ from feint.attacks.budget import query_steps
 from feint.attacks.population.evolution import BREADTH, Optimiser, evolve
 from feint.attacks.population.optimisers import Cuckoo, Genetic, GreyWolf, Salp
 from feint.core.attack import Attack
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 from feint.errors import InputError
 from feint.explaining.methods import Explainer, Method

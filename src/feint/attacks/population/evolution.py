@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 
 BREADTH = 10
 

@@ -7,7 +7,8 @@ from feint.attacks.budget import query_steps
 from feint.attacks.pixels import most_pixels, paint
 from feint.attacks.population.evolution import BREADTH, evolve, keep_the_fitter, members
 from feint.core.attack import Attack
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 

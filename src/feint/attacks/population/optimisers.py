@@ -8,7 +8,8 @@ from torch import Tensor
 
 from feint.attacks.population.evolution import keep_the_fitter, members
 from feint.core.random import to_normal
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 
 
 def _draws(run: Run, state: State, count: int) -> tuple[Tensor, ...]:

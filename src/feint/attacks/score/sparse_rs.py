@@ -9,7 +9,8 @@ from feint.attacks.score.incumbent import Incumbent
 from feint.core.attack import Attack
 from feint.core.norms import L0
 from feint.core.rows import per_row
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 # From each share of the budget on, the paper divides the number of pixels that it swaps by this.

@@ -11,7 +11,8 @@ from feint.attacks.score.incumbent import Incumbent
 from feint.core.attack import Attack
 from feint.core.norms import LINF
 from feint.core.rows import choose, per_row
-from feint.core.run import Run, State
+from feint.core.rowset import State
+from feint.core.run import Run
 from feint.core.settings import setting
 
 # The paper halves the window's area at these shares of the budget.

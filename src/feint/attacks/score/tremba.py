@@ -1,5 +1,4 @@
 import copy
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from feint.attacks.budget import query_steps
 from feint.attacks.score.incumbent import Incumbent
 from feint.core.access import Access
 from feint.core.attack import Attack
+from feint.core.digests import digest
 from feint.core.random import to_normal
 from feint.core.run import Run
 from feint.core.settings import setting
@@ -45,8 +45,7 @@ class TREMBA(Attack):
         return self.generator if isinstance(self.generator, Autoencoder) else Autoencoder.load(self.generator)
 
     def settings(self) -> dict[str, int | float | str]:
-        weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in self._network.state_dict().values())
-        return super().settings() | {"generator": hashlib.sha256(weights).hexdigest()[:16]}
+        return super().settings() | {"generator": digest(*self._network.state_dict().values())[:16]}
 
     def require(self, threat: Threat, targeted: bool, access: Access) -> None:
         super().require(threat, targeted, access)

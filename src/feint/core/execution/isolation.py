@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch import Tensor
 
 from feint.core.classifier import Classifier
 
@@ -36,8 +37,20 @@ def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """torch's own generators start from `seed`, and are put back afterwards."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+        kinds = {"cpu": torch.device("cpu"), device.type: device}
+        restore_generators(
+            {kind: torch.Generator(at).manual_seed(seed).get_state() for kind, at in kinds.items()}, device
+        )
         yield
+
+
+def generator_states(device: torch.device) -> dict[str, Tensor]:
+    """By the type of device."""
+    own = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return {"cpu": torch.get_rng_state()} | own
+
+
+def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)

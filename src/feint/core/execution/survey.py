@@ -25,6 +25,7 @@ class Survey:
     constant: bool
     passes: int
     explains: bool = False  # a function returns maps beside its scores
+    single: bool = False  # one output stands for two classes
 
 
 def survey(classifier: Classifier, images: Tensor) -> Survey:
@@ -83,7 +84,9 @@ def survey(classifier: Classifier, images: Tensor) -> Survey:
     constant = squash is None and bool((first == first[0]).all())
     constant = constant and bool((table(torch.stack([noise[0], 0 * noise[0], noise[0] ** 0])) == first[0]).all())
     logits = reading.logits(first)
-    return Survey(images, anatomy, reading, logits, squash, connected, noisy, constant, passes, explains)
+    return Survey(
+        images, anatomy, reading, logits, squash, connected, noisy, constant, passes, explains, first.shape[1] == 1
+    )
 
 
 def _watch(classifier: Classifier, images: Tensor) -> tuple[Anatomy, Tensor, bool]:

@@ -1,0 +1,58 @@
+"""What a search showed about the model as a whole, in a form that adds up over blocks and processes."""
+
+from dataclasses import dataclass, field, replace
+
+from feint.core.execution.evaluator import Evaluator
+from feint.core.execution.runner import Passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observations:
+    classes: int = 0
+    labelled: bool = True
+    squash: str | None = None  # the call that the model ends in
+    probabilities: bool = False
+    noisy: bool = False
+    constant: bool = False
+    reduced: bool = False  # the search used bfloat16
+    blockers: str = ""  # the calls that gradients had to be passed round
+    bridged: bool = False
+    spread: float = 0.0  # the ranges of the clean logits, summed over the `answered` images
+    answered: int = 0
+    blind: int = 0  # images that gave no gradient at all
+    failures: int = 0  # calls that raised, the last with `cause`
+    cause: str = ""
+    down: bool = False
+    passes: Passes = field(default_factory=Passes)
+    setup: Passes = field(default_factory=Passes)
+
+    @classmethod
+    def of(cls, evaluator: Evaluator) -> "Observations":
+        """Without the counts that belong to a block."""
+        survey, detour = evaluator.survey, evaluator.routes.chosen_detour
+        is_blocked = detour is not None and (detour.straight_through or detour.bridge is not None)
+        return cls(
+            classes=evaluator.classes,
+            squash=survey.squash,
+            probabilities=evaluator.access == "gradients" and survey.reading.probabilities,
+            noisy=survey.noisy,
+            constant=survey.constant,
+            reduced=evaluator.routes.reduced,
+            blockers=(", ".join(sorted(survey.anatomy.blockers)) or "a call outside PyTorch") * is_blocked,
+            bridged=detour is not None and detour.bridge is not None,
+            cause=evaluator.patience.cause,
+            down=evaluator.patience.down,
+            setup=evaluator.setup,
+        )
+
+    def __add__(self, later: "Observations") -> "Observations":
+        """The set-up counts once, so that a run's figures do not depend on how many processes it took."""
+        sums = "spread", "answered", "blind", "failures", "passes"
+        once = "reduced", "blockers", "bridged", "cause", "down"
+        return replace(
+            self,
+            classes=max(self.classes, later.classes),
+            setup=max(self.setup, later.setup, key=lambda passes: passes.total),
+            **{name: getattr(self, name) + getattr(later, name) for name in sums},
+            **{name: getattr(later, name) or getattr(self, name) for name in once},
+        )
