@@ -76,7 +76,7 @@ def test_bfloat16_is_dropped_when_it_disagrees(always_reduce):
         nn.Sequential(nn.Flatten(), first, Wrapped(second, before=lambda h: h.float() - 1000))
     )
     with borrowed(classifier, 0):
-        assert not Evaluator(classifier, torch.rand(2, 1, 2, 2)).path(False).reduced
+        assert not Evaluator(classifier, torch.rand(2, 1, 2, 2)).routes.path(False).reduced
 
 
 def test_out_of_memory_halves_the_chunk():
