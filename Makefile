@@ -11,11 +11,11 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # The tools that benchmarks/ compares with. torchattacks and adv-lib pin old versions of what they need.
 peers: .venv/.runtime
-	$(BIN)/pip install --quiet pyautoattack foolbox quantus adversarial-robustness-toolbox
+	$(BIN)/pip install --quiet pyautoattack foolbox quantus adversarial-robustness-toolbox statsmodels
 	$(BIN)/pip install --quiet --no-deps torchattacks adv-lib
 
 $(BIN)/pip:

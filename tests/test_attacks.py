@@ -54,6 +54,17 @@ def test_deepfool_gives_the_exact_distance_in_one_step_on_an_affine_model(norm, 
     assert result.median_distance == pytest.approx(optimum.quantile(0.5).item(), rel=1e-3)
 
 
+def test_pgds_opening_finds_the_class_that_does_not_lead():
+    """The runner-up cannot be moved at all, and the third class can."""
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 3))
+    model[1].load_state_dict(
+        {"weight": torch.tensor([0.0, 0, 1])[:, None].expand(3, 16), "bias": torch.tensor([1, 0.5, -8.2])}
+    )
+    images, labels = torch.full((4, 1, 4, 4), 0.5), torch.zeros(4, dtype=torch.long)
+    found = [feint.attack(model, images, labels, attack, eps=0.1).success for attack in (PGD(), PGD(opening=0))]
+    assert found[0].all() and not found[1].any()
+
+
 def test_apgd_checkpoints_are_the_papers():
     assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
 

@@ -1,19 +1,104 @@
+"""The manual's examples run. Hub models and users' files have tiny stand-ins, and long runs are cut short."""
+
 import re
+import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
+from test_black_box import write_onnx
+from test_parquet import shard
+from torch import nn
 
 import feint
+from feint.io import models
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page.read_text() for page in sorted((ROOT / "docs").glob("*.md"))}
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+STAND_INS = {"MODEL": "timm:any", "DATA": "photos/", "fashion-mnist": "train.npz"}
+STAND_INS["SHARED/data/photos/labels.csv"] = "photos/labels.csv"
+SHORTER = {"train": "--epochs 1", "universal": "--steps 2", "generator": "--steps 2", "certify": "--samples 20"}
+SHORTER |= dict.fromkeys(("audit", "attack", "compare", "explain"), "--queries 60")
+NETWORK = """
+import torch
+from torch import nn
+
+def build():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 2, bias=False)
+    return nn.Sequential(*layers)
+
+network = build()
+
+def classify(x):
+    return network(torch.from_numpy(x) - 0.5).detach().numpy()
+"""
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
-def test_the_python_examples_run(page, capsys, tmp_path, monkeypatch):
+def examples(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL))
+
+
+def commands(page):
+    lines = (shlex.split(line, comments=True) for line in examples(page, "sh").replace("\\\n", " ").splitlines())
+    return [words[words.index("feint") + 1 :] for words in lines if "feint" in words and "demo" not in words]
+
+
+@pytest.fixture
+def users_files(cli, monkeypatch):
+    for name in ("net.py", "service.py"):
+        Path(name).write_text(NETWORK)
+    exec(NETWORK, code := {})
+    torch.save(code["network"].state_dict(), "net.pt")
+    names, geometry = ["Coat", "golf ball"], feint.Geometry(3, (8, 8), 8)
+    for hub in ("timm", "torchvision"):
+        monkeypatch.setitem(
+            models.HUBS, hub, lambda *_: feint.Classifier(code["build"](), class_names=names, geometry=geometry)
+        )
+    monkeypatch.setattr("feint.cli.searching.crew_for", lambda _: nullcontext())  # test_workers.py runs the real one
+
+    x, y = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8), np.arange(6) % 2
+    for name in ("train.npz", "test.npz"):
+        np.savez(name, x=x, y=y, class_names=names)
+    for folder in ("photos", "new-photos", "training-photos"):
+        for number, pixels in enumerate(x):
+            (path := Path(folder, str(y[number]), f"{number}.png")).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(path)
+    Path("photos/labels.csv").write_text("\n".join(f"{label}/{number}.png,{label}" for number, label in enumerate(y)))
+    Image.fromarray(x[0]).save("cat.jpg")
+    shard(Path("data/test-0.parquet"), [1, 2], [0, 1])
+    write_onnx("model.onnx", nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 2)), ["N", 3, 8, 8])
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)))
+def test_the_commands_run(cli, users_files, page):
+    for command, *words in commands(page):
+        words = [STAND_INS.get(word, word) for word in words] + SHORTER.get(command, "").split()
+        status, printed = cli(command, *words)
+        assert status in (0, int("--fail-under" in words)), (command, words, printed)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
+def test_the_python_examples_run(page, capsys, tmp_path, monkeypatch, demo_model, fashion):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), {"__name__": __name__})
+    given = {"model": demo_model, "images": fashion[0][:4], "labels": fashion[1][:4]} if page == "README.md" else {}
+    exec(examples(page, "python"), {"__name__": __name__, **given})
     assert capsys.readouterr().out
+
+
+def test_every_link_leads_somewhere():
+    def anchors(text):
+        return {
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
+        }
+
+    for name, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            assert (ROOT / ("docs" * (name != "README.md")) / target).exists(), (name, target)
+            assert not anchor or anchor in anchors(PAGES[Path(target).name or name]), (name, anchor)
 
 
 def test_every_attack_and_warning_is_documented():

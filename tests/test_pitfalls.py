@@ -143,6 +143,15 @@ def test_a_batch_of_one_and_images_that_are_all_wrong(name):
     assert same(found, FUNCTIONS[name](model, x, y) if expected is None else expected)
 
 
+@pytest.mark.parametrize("method", ["sga", "uan"])
+def test_the_scale_of_a_networks_logits_does_not_weaken_a_universal_perturbation(demo_model, fashion, method):
+    chosen, rates = feint.universals.METHODS[method](steps=30, batch=16), []
+    for scale in (1, 1e3, 1e-4):
+        model = Wrapped(demo_model, after=lambda z, scale=scale: z * scale)
+        rates.append(feint.universal(model, *fashion, chosen, eps=0.1).fooling_rate)
+    assert min(rates) > 0.85 * rates[0] > 0.3, rates
+
+
 COMMANDS = {
     "audit": ["--eps", "0.02", "--effort", "quick"],
     "attack": ["--eps", "0.02", "-a", "fgsm"],

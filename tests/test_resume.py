@@ -24,7 +24,7 @@ COMMANDS = {
 SMALL_STEPS = """
 import feint.cli.main, feint.cli.site, feint.generators.fitting
 feint.cli.site.MOST_PER_BLOCK, feint.generators.fitting.SECONDS_BETWEEN_CHECKPOINTS = 16, 0
-feint.cli.main.main()
+feint.cli.main.run()
 """
 UNBROKEN = {}
 

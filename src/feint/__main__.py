@@ -1,3 +1,3 @@
-from feint.cli.main import main
+from feint.cli.main import run
 
-main()
+run()

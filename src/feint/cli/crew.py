@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +15,7 @@ from torch import Tensor
 from feint.cli.site import Order, Pairing, Site
 from feint.comparing.bout import Part
 from feint.errors import InputError, first_line
+from feint.io.extras import require_extra
 from feint.io.journal import answers_alike
 from feint.io.stored import Recipe
 
@@ -120,8 +120,7 @@ def crew_for(site: Site) -> Iterator[Crew | None]:
     if request.ray_address is None and (request.workers or 1) == 1:
         yield None
         return
-    if find_spec("ray") is None:
-        raise InputError('--workers and --ray-address need Ray: pip install ".[ray]" in feint\'s folder.')
+    require_extra("ray", "Working with --workers or --ray-address")
     if request.device.startswith("cuda:"):
         raise InputError("Ray gives each worker its GPU; use --device cuda, and CUDA_VISIBLE_DEVICES to choose them.")
     with _connected(request.ray_address, request.workers or 1) as ray:

@@ -1,14 +1,12 @@
 from pathlib import Path
 
-import typer
-
 from feint.cli import options
 from feint.cli.request import Request
 
 EPS = "0,2/255,4/255,6/255,8/255"
 
 
-def command(context: typer.Context, out: options.Out = None, device: options.Device = "auto") -> None:
+def command(out: options.Out = None, device: options.Device = "auto") -> None:
     """Audit three small bundled models on 500 Fashion-MNIST images, offline."""
     from feint.auditing.audit import Audit
     from feint.cli.ending import conclude

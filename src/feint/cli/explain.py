@@ -1,14 +1,14 @@
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from feint.cli import options
-from feint.cli.request import Request
+from feint.cli.request import JUDGING, Request, takes
 
 
+@takes(*JUDGING)
 def command(
-    context: typer.Context,
+    request: Request,
     model: options.Model,
     data: options.Data,
     method: Annotated[
@@ -36,22 +36,8 @@ def command(
     noise: Annotated[float, Option(help="Their standard deviation.")] = 0.2,
     steps: Annotated[int, Option(help="Integrated Gradients' steps.")] = 50,
     window: Annotated[int | None, Option(help="Occlusion's side in pixels. Default: an eighth of the image's.")] = None,
-    out: options.Out = None,
-    limit: options.Limit = None,
-    seed: options.Seed = 0,
-    root: options.Root = None,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    size: options.Size = None,
-    classes: options.Classes = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
-    batch_size: options.BatchSize = None,
-    allow_chance: options.AllowChance = False,
 ) -> None:
     """Show what each answer rests on, score the maps, or measure what they give away."""
-    request = Request.of("explain", locals())
     from feint.cli.explaining import run_explain
     from feint.explaining.methods import Explainer
     from feint.explaining.scoring import USUAL, Scorecard

@@ -1,15 +1,17 @@
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from feint.cli import options
-from feint.cli.request import Request
+from feint.cli.request import RUNNING, SAMPLING, Request, takes
 from feint.errors import InputError
 
 
+@takes(*SAMPLING, *RUNNING)
 def command(
-    context: typer.Context,
+    request: Request,
     inputs: Annotated[
         list[str], typer.Argument(metavar="SURROGATE... DATA", help="One or more models of your own, then the data.")
     ],
@@ -17,11 +19,6 @@ def command(
     eps: Annotated[str, typer.Option(help="The linf bound to train for.")] = "0.03125",
     target: Annotated[str | None, typer.Option(help="A class to aim at, by number or name.")] = None,
     steps: Annotated[int, typer.Option(help="Training steps, of four images each.", min=1, metavar="INTEGER")] = 1000,
-    limit: options.Limit = None,
-    seed: options.Seed = 0,
-    root: options.Root = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
 ) -> None:
     """Train a generator for the tremba attack. The first model's preprocessing sets the image size."""
     *models, data = inputs
@@ -29,7 +26,7 @@ def command(
         raise InputError("Give at least one SURROGATE, and then DATA.")
     if file.exists() or not file.parent.is_dir():
         raise InputError(f"{file} {'exists already' if file.exists() else 'is in no folder'}; choose another --out.")
-    request = Request.of("generator", locals() | {"model": models[0]})
+    request = dataclasses.replace(request, model=models[0], data=data)
     from feint.cli import loading
     from feint.cli.progress import advancing
     from feint.core.aids import as_surrogates
@@ -40,7 +37,7 @@ def command(
     with advancing("generator") as advance:
         aim = data_set.one_target()
         generator = train_on(
-            surrogates, data_set.batches(), eps=bound, target=aim, steps=steps, seed=seed, advance=advance
+            surrogates, data_set.batches(), eps=bound, target=aim, steps=steps, seed=request.seed, advance=advance
         )
     generator.save(file)
     print(f"Generator: {file}")

@@ -3,14 +3,14 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import feint
 from feint.cli import options
 from feint.cli.request import Request
-from feint.core.classifier import Classifier
+from feint.core.classifier import Classifier, Precision
 from feint.core.execution.isolation import seeded
 from feint.core.splits import split
 from feint.errors import InputError
@@ -29,7 +29,7 @@ def class_names(request: Request) -> list[str] | None:
 
 def _load(request: Request, model: str, **options: Any) -> Classifier:
     with seeded(0, torch.device("cpu")):  # a factory that draws weights must draw the same in every process
-        return load_model(model, device=request.device, precision=request.precision, **options)
+        return load_model(model, device=request.device, precision=cast(Precision, request.precision), **options)
 
 
 def classifier(request: Request, model: str) -> Classifier:

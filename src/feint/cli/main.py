@@ -1,6 +1,8 @@
 """The `feint` command. Exit status: 0 done, 1 below --fail-under, 2 bad input, 3 a fault in feint or the model."""
 
+import atexit
 import errno
+import gc
 import sys
 import traceback
 from typing import Annotated
@@ -47,8 +49,14 @@ def _options(
     pass
 
 
-def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+def run() -> None:
+    """The entry point. Importing torch makes a million objects that the collector would walk again and again."""
+    gc.set_threshold(200_000, 20)
+    atexit.register(gc.freeze)
+    main(sys.argv[1:])
+
+
+def main(arguments: list[str]) -> None:
     try:
         app(arguments, prog_name="feint", obj=arguments)
     except SystemExit as stop:

@@ -18,7 +18,7 @@ Pairing = tuple[str, str]
 """A model, and the name of a job."""
 
 FEWEST_PER_BLOCK, MOST_PER_BLOCK, NOISY_BLOCK, MOST_BLOCKS = 16, 1024, 128, 32
-BLOCK_SECONDS = 2.0
+BLOCK_SECONDS = 2.0  # a block has as many images as the model makes passes on two images in this time
 
 
 @dataclass(frozen=True)
@@ -54,27 +54,28 @@ class Site:
         self.judges = choose_judges(self._entrants, order.jobs, order.transfer)
         self.prepared = lru_cache(maxsize=1)(self._prepare)
 
-    def _prepare(self, pairing: Pairing) -> tuple[Bout, float]:
-        """The bout, and the seconds that the model takes for two images."""
+    def _prepare(self, pairing: Pairing) -> tuple[Bout, int]:
+        """The bout, and the block that suits the speed of its model."""
         model, job = pairing
         watch = self.sets[model].watch(self.order.request.allow_chance)
         bout = Bout(self._entrants[model], self.order.jobs[job].aided(self._aids), list(self.judges.values()), watch)
+        if min(len(self.sets[model]), bout.worker.capacity) <= 2 * FEWEST_PER_BLOCK:  # there is little to choose
+            return bout, 2 * FEWEST_PER_BLOCK
         evaluator, timings = bout.worker.evaluator, []
         with borrowed(evaluator.classifier, 0), evaluator.setting_up():
             for _ in range(2):
                 start = time.perf_counter()
                 evaluator.exact(evaluator.survey.images).cpu()
                 timings.append(time.perf_counter() - start)
-        return bout, min(timings)
+        return bout, 2 ** round(math.log2(BLOCK_SECONDS / min(timings)))
 
     def block_size(self, pairing: Pairing, workers: int, on_gpu: bool) -> int:
         """A block is what a stop can lose, but each has a fixed cost: the slower the model, the smaller they are."""
-        (bout, seconds), count = self.prepared(pairing), len(self.sets[pairing[0]])
+        (bout, by_speed), count = self.prepared(pairing), len(self.sets[pairing[0]])
         size = NOISY_BLOCK  # a model's own noise is drawn block by block, so then nothing may move their borders
         if not bout.worker.evaluator.survey.noisy:
-            by_speed = MOST_PER_BLOCK if on_gpu else 2 ** math.floor(math.log2(BLOCK_SECONDS / seconds))
             size = max(by_speed, FEWEST_PER_BLOCK, count // MOST_BLOCKS, self.order.request.batch_size or 0)
-            size = min(size, math.ceil(count / workers))
+            size = min(MOST_PER_BLOCK if on_gpu else size, math.ceil(count / workers))
         blocks = math.ceil(count / min(size, bout.worker.capacity, MOST_PER_BLOCK))
         return math.ceil(count / blocks)
 

@@ -4,11 +4,12 @@ import typer
 from typer import Option
 
 from feint.cli import options
-from feint.cli.request import Request
+from feint.cli.request import BASICS, Request, takes
 
 
+@takes("test", *BASICS)
 def command(
-    context: typer.Context,
+    request: Request,
     model: Annotated[
         str,
         typer.Argument(
@@ -33,29 +34,16 @@ def command(
     ] = None,
     augment: Annotated[bool, Option("--augment", help="Shift and mirror the training images.")] = False,
     holdout: options.Holdout = "10%",
-    test: options.Test = None,
-    out: options.Out = None,
-    limit: options.Limit = None,
-    seed: options.Seed = 0,
-    root: options.Root = None,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    size: options.Size = None,
-    classes: options.Classes = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
 ) -> None:
     """Train a model and audit it before and after. The method's own settings follow, as in --steps 7."""
-    request = Request.of("train", locals())
     from feint.cli.training import run_train
     from feint.core.settings import by_name
     from feint.training import METHODS
     from feint.training.api import Plan
 
-    objective = by_name(method, METHODS, "method", options.own_settings(context.args, model, data))
+    objective = by_name(method, METHODS, "method", request.settings)
     bound = options.number(eps, "--eps")
     plan = Plan.of(
-        objective, norm, bound, model=model, epochs=epochs, batch=batch, rate=rate, augment=augment, seed=seed
+        objective, norm, bound, model=model, epochs=epochs, batch=batch, rate=rate, augment=augment, seed=request.seed
     )
     run_train(request, plan)

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import time
+from typing import cast
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from feint.cli import loading, options
 from feint.cli.ending import conclude
 from feint.cli.progress import advancing
 from feint.cli.request import Request
-from feint.core.classifier import Classifier, Geometry, choose_device
+from feint.core.classifier import Classifier, Geometry, Precision, choose_device
 from feint.core.result import Result
 from feint.core.shelf import CHECKPOINT
 from feint.errors import InputError
@@ -90,5 +91,5 @@ def _new(request: Request, source: Source) -> Classifier:
         std=options.numbers(request.std, "--std"),
         class_names=names,
         geometry=Geometry(channels, size, size),
-        precision=request.precision,
+        precision=cast(Precision, request.precision),
     ).to(choose_device(request.device))

@@ -12,7 +12,7 @@ from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator, Objective
 from feint.core.execution.isolation import borrowed
-from feint.core.losses import Goal
+from feint.core.losses import Goal, temperature
 from feint.core.rows import occurrence, where_true
 from feint.errors import InputError
 
@@ -67,19 +67,23 @@ class Surrogate:
             raise InputError(f"This needs a PyTorch model with gradients, not one that gives only {inner.access}.")
         self.classifier = Classifier(_Fitted(inner), precision=inner.precision, batch_size=inner.batch_size)
         self._evaluator: Evaluator | None = None
+        self._temperature = 1.0
 
     def require_class(self, sample: Tensor, highest: int) -> None:
         with borrowed(self.classifier, None):
             self._ready(sample).require_class(highest)
 
-    def require_gradients(self) -> None:
-        """A fit that has nothing to learn from would seem to show that the model is sturdy."""
+    def prepare_for_fitting(self) -> None:
+        """Huge or tiny logits are brought to the usual scale. A fit with nothing to learn from would seem to show
+        that the model is sturdy, so it is refused.
+        """
         survey = self.evaluator.survey
         if survey.constant:
             raise InputError("The model's scores do not change with the image.")
         with borrowed(self.classifier, None):
             if not survey.connected and self.evaluator.routes.detour() == self.evaluator.plain:
                 raise InputError("The model gives no gradient, not even by a way round the step that cuts it.")
+        self._temperature = float(temperature(self.evaluator.reference).median())
 
     def scores(self, x: Tensor, precise: bool = False) -> Tensor:
         with borrowed(self.classifier, None):
@@ -101,9 +105,9 @@ class Surrogate:
             points = x.detach().to(self.classifier.device)
             smoothing = points.new_full((len(x),), width) if width else None
             logits, values, gradient = self._ready(x).gradients(
-                points, lambda logits, rows: objective(logits.to(x.device), rows), smoothing, False
+                points, lambda logits, rows: objective(logits.to(x.device) / self._temperature, rows), smoothing, False
             )
-        return logits.to(x.device), values, gradient.to(x.device)
+        return logits.to(x.device) / self._temperature, values, gradient.to(x.device)
 
     def refresh(self) -> None:
         """The model's weights have been changed in place."""

@@ -1,7 +1,7 @@
 """Scores of an attack's progress. Higher is better for the attacker, targeted or not."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -20,10 +20,7 @@ class Goal:
 
     @classmethod
     def of(cls, clean_logits: Tensor, labels: Tensor, targets: Tensor | None) -> "Goal":
-        # Ordinary logits keep a temperature of 1; huge or tiny ones are brought to a range of 10.
-        spread = (clean_logits.amax(1) - clean_logits.amin(1)).nan_to_num(1, 1).clamp_min(1e-30)
-        temperature = torch.where((spread > HUGE_SPREAD) | (spread < TINY_SPREAD), spread / 10, 1)
-        return cls(labels if targets is None else targets, targets is not None, temperature)
+        return cls(labels if targets is None else targets, targets is not None, temperature(clean_logits))
 
     @classmethod
     def plain(cls, labels: Tensor, target: int | None = None) -> "Goal":
@@ -61,6 +58,12 @@ Loss = Callable[[Tensor, Goal], Tensor]
 LossName = Literal["ce", "margin", "dlr"]
 
 
+def temperature(logits: Tensor) -> Tensor:
+    """Per row. Ordinary logits keep 1; huge or tiny ones are brought to a range of 10."""
+    spread = (logits.amax(1) - logits.amin(1)).nan_to_num(1, 1).clamp_min(1e-30)
+    return torch.where((spread > HUGE_SPREAD) | (spread < TINY_SPREAD), spread / 10, 1)
+
+
 def is_valid(logits: Tensor) -> Tensor:
     """False for rows with NaN or +inf. A class that is masked with -inf is fine."""
     return logits.amax(1).isfinite()
@@ -80,6 +83,11 @@ def cross_entropy(logits: Tensor, goal: Goal) -> Tensor:
     """Cross-entropy as log-odds: the same gradient direction, but it does not vanish when p rounds to 1."""
     logits = logits / goal.temperature[:, None]
     return goal.lead(logits, goal.others(logits).logsumexp(1, keepdim=True)).squeeze(1)
+
+
+def soft_margin(logits: Tensor, goal: Goal) -> Tensor:
+    """Cross-entropy with the logits scaled to a range of 5: it weighs all the near classes, at any scale."""
+    return cross_entropy(logits, replace(goal, temperature=logit_range(logits.detach()).clamp_min(1e-30) / 5))
 
 
 def logit_ratio(logits: Tensor, goal: Goal) -> Tensor:

@@ -13,6 +13,7 @@ from feint.core.aids import Surrogate
 from feint.core.batch import Batch, as_pixels
 from feint.core.execution.evaluator import Objective
 from feint.core.execution.isolation import generator_states, restore_generators
+from feint.core.execution.memory import memory_kept
 from feint.core.shelf import Shelf, learning_state, restore_learning
 from feint.errors import InputError
 
@@ -71,6 +72,7 @@ class Learner:
     memory: dict[str, Tensor] = field(default_factory=dict)
 
 
+@memory_kept()
 def fit(
     learner: Learner,
     pool: Pool,

@@ -56,7 +56,7 @@ def train_on(
         pool = Pool.of(batch if batch.labels is not None else surrogates[0].labelled(batch) for batch in batches)
         for surrogate in surrogates:
             surrogate.require_class(pool.pixels(slice(2), device), max(int(pool.classes.max()), target or 0))
-            surrogate.require_gradients()
+            surrogate.prepare_for_fitting()
         generator = Autoencoder(Purpose("tremba", pool.shape, LINF.name, eps, target))
         generator.to(device)
         optimiser = torch.optim.Adam(generator.parameters(), betas=(0.8, 0.99), fused=True)

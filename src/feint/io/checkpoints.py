@@ -2,9 +2,10 @@
 
 import os
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -16,18 +17,9 @@ CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "weights")
 PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
-@contextmanager
-def tensors_only() -> Iterator[None]:
+def tensors_only() -> AbstractContextManager[object]:
     """Hold every `torch.load` in this block, other libraries' too, to plain data."""
-    switch = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
-    before, os.environ[switch] = os.environ.get(switch), "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[switch]
-        else:
-            os.environ[switch] = before
+    return patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from feint.core.classifier import Classifier, Geometry
 from feint.errors import InputError
 from feint.io.checkpoints import put_weights, read_weights
 from feint.io.classes import imagenet_names
+from feint.io.extras import require_extra
 
 PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
@@ -68,10 +69,8 @@ def from_torchvision(name: str, weights: Path | None) -> Classifier:
 
 
 def from_hugging_face(repository: str, weights: Path | None) -> Classifier:
-    try:
-        from transformers import AutoImageProcessor, AutoModelForImageClassification, logging
-    except ImportError as error:
-        raise InputError("hf: models need the transformers package; install it, or feint's extra [hf].") from error
+    require_extra("hf", "An hf: model")
+    from transformers import AutoImageProcessor, AutoModelForImageClassification, logging
 
     logging.disable_progress_bar()
     model, loading = AutoModelForImageClassification.from_pretrained(

@@ -8,6 +8,7 @@ import torch
 
 from feint.core.classifier import Geometry
 from feint.errors import InputError
+from feint.io.extras import require_extra
 
 TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
 
@@ -16,10 +17,8 @@ class OnnxFunction:
     """Takes (N, C, H, W), whatever the layout and batch size that the file was saved with."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        try:
-            import onnxruntime
-        except ImportError as error:
-            raise InputError(".onnx models need onnxruntime; install it, or feint's extra [onnx].") from error
+        require_extra("onnx", "An .onnx model")
+        import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4

@@ -6,13 +6,13 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 from feint.errors import InputError, first_line
 from feint.io import limits
+from feint.io.extras import require_extra
 from feint.io.images import read_image
 from feint.io.sources import Loader, Source
 
@@ -35,8 +35,7 @@ def shards_of(path: Path) -> list[Path]:
 
 
 def from_parquet(shards: Sequence[Path]) -> Source:
-    if find_spec("pyarrow") is None:
-        raise InputError('Parquet needs pyarrow: pip install ".[parquet]" in feint\'s folder.')
+    require_extra("parquet", "Parquet")
     with _opened(shards[0]) as file:
         images, label, class_names = layout = _layout(shards[0], file.schema_arrow)
     groups: list[tuple[Path, int]] = []

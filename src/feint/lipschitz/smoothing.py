@@ -46,6 +46,16 @@ class Smoothing:
         for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
             uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
-            logits = evaluator.exact(noisy.flatten(0, 1))
-            answers.append(evaluator.prediction(logits).view(len(images), -1))
+            answers.append(_classes(evaluator, noisy.flatten(0, 1)).view(len(images), -1))
         return torch.cat(answers, 1)
+
+
+def _classes(evaluator: Evaluator, x: Tensor) -> Tensor:
+    """Folded batch norms change nothing but the rounding, so only the close calls go to the model as it is."""
+    if evaluator.routes.path(True).weights is None:
+        return evaluator.prediction(evaluator.exact(x))
+    logits = evaluator.scores(x, True)
+    first, second = logits.topk(2).values.unbind(1)
+    if (close := ~(first - second > 100 * evaluator.slack(logits))).any():
+        logits[close] = evaluator.exact(x[close])
+    return evaluator.prediction(logits)

@@ -10,6 +10,7 @@ from accelerate.utils import broadcast
 from torch import Tensor
 
 from feint.core.execution.isolation import seeded
+from feint.core.execution.memory import memory_kept
 from feint.core.execution.outputs import as_table
 from feint.core.findings import Finding
 from feint.core.shelf import Shelf, learning_state, restore_learning
@@ -53,6 +54,7 @@ class Loop:
         self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
         course.forward = self._forward
 
+    @memory_kept()
     def run(self, shelf: Shelf | None, advance: Advance | None) -> None:
         course, device = self.course, self.course.classifier.device
         with seeded(course.seed, device):

@@ -78,7 +78,7 @@ def fit_universal(
     with seeded(seed, classifier.device), torch.inference_mode(False):
         pool = Pool.of(model.labelled(batch, watch) for batch in batches)
         model.require_class(pool.pixels(slice(2), classifier.device), target or 0)
-        model.require_gradients()
+        model.prepare_for_fitting()
         purpose = Purpose(method.name, pool.shape, threat.norm.name, threat.eps or 0, target)
         fitted = method.fit(model, pool, purpose, advance, shelf)
         judged = fitted if fitted.is_per_image else method.best_sample(model, pool, fitted)

@@ -1,9 +1,10 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from feint.core.attack import Attack
-from feint.core.losses import LossName
+from feint.core.losses import Loss, LossName
 from feint.core.run import Run
 from feint.core.settings import setting
 
@@ -19,11 +20,13 @@ class BIM(Attack):
     loss: LossName = setting("ce", "the loss to raise")
 
     def search(self, run: Run) -> None:
-        self.descend(run, run.images)
+        descend(run, run.images, self.step_size, [self.loss] * self.steps)
 
-    def descend(self, run: Run, start: Tensor) -> None:
-        state = run.state(x=start)
-        for _ in run.steps(self.steps):
-            gradient = run.gradient(state.x, self.loss)
-            state.x = run.project(state.x.addcmul(self.step_size * run.eps, run.norm.ascent(gradient)))
-        run.scores(state.x)
+
+def descend(run: Run, start: Tensor, step_size: float, losses: Sequence[LossName | Loss]) -> None:
+    """One step on each loss."""
+    state = run.state(x=start)
+    for step in run.steps(len(losses)):
+        gradient = run.probe(state.x, losses[step]).gradient
+        state.x = run.project(state.x.addcmul(step_size * run.eps, run.norm.ascent(gradient)))
+    run.scores(state.x)

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
-from feint.attacks.gradient.bim import BIM
+from feint.attacks.gradient.bim import descend
 from feint.core.attack import Attack
-from feint.core.losses import LossName
+from feint.core.losses import Loss, LossName, soft_margin
 from feint.core.run import Run
 from feint.core.settings import setting
 
@@ -12,6 +12,7 @@ class PGD(Attack):
     """Projected gradient descent: BIM from random starts (Madry et al., 2018).
 
     The paper raises cross-entropy. The default here is the margin, which ignores the logits' scale.
+    It is softened at first, or the search would stay with whichever class leads at the start.
     """
 
     name = "pgd"
@@ -20,8 +21,10 @@ class PGD(Attack):
     step_size: float = setting(0.1, "as a share of eps")
     restarts: int = setting(1, "random starts", least=1)
     loss: LossName = setting("margin", "the loss to raise")
+    opening: float = setting(0.2, "the share of the steps in which the margin is softened", most=1)
 
     def search(self, run: Run) -> None:
-        descent = BIM(steps=self.steps, step_size=self.step_size, loss=self.loss)
+        opening = int(self.opening * self.steps) if self.loss == "margin" else 0
+        losses: list[LossName | Loss] = [soft_margin if step < opening else self.loss for step in range(self.steps)]
         for _ in run.steps(self.restarts):
-            descent.descend(run, run.random_point())
+            descend(run, run.random_point(), self.step_size, losses)

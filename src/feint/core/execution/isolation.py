@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from feint.core.classifier import Classifier
+from feint.core.execution.memory import memory_kept
 
 
 @contextmanager
@@ -24,6 +25,7 @@ def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
+            memory_kept(),
             torch.autocast(device.type, enabled=False),
             seeded(seed, device) if seed is not None else nullcontext(),
         ):
