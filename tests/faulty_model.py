@@ -1,10 +1,12 @@
 """A MODEL for the command line that logs its passes and, as the environment says, meets with an accident.
 
 PASS_LOG names the log. ACCIDENT is `KIND IMAGES`: it happens once, to the first process that has seen so many.
+Passes on more than two images wait for the file HOLD_UNTIL, if that is set.
 """
 
 import os
 import signal
+import time
 from pathlib import Path
 
 from torch import nn
@@ -45,6 +47,10 @@ class Logged(nn.Module):
         log = Path(os.environ["PASS_LOG"])
         with log.open("a") as stream:
             stream.write(f"{os.getpid()} {len(x)}\n")
+        deadline = time.monotonic() + 60
+        while "HOLD_UNTIL" in os.environ and len(x) > 2 and not os.path.exists(os.environ["HOLD_UNTIL"]):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         self.seen += len(x)
         kind, after = os.environ.get("ACCIDENT", "none inf").split()
         if self.seen > float(after) and not log.with_suffix(".happened").exists():

@@ -80,6 +80,7 @@ def test_folders_that_cannot_be_mapped_are_refused(tmp_path, folders, classifier
         'Test set, March\n\nlabel\tnote\tpath\n2.0\t"x, y"\timg/a.png\n0\t\timg/é b.png\n',
         "FILENAME,LABEL\nIMG/A.PNG,2\nImg/É B.png,0\n",
         "filename,label\nimg/a.png,2\nfilename,label\n./img/é b.png,00\n",
+        "filename,label\nimg/a.png,2.000000000000000000e+00\nimg/é b.png,0E+00\n",
         "img/a.png, 2\nimg/é b.png, 0\n",
         "sep=;\nfilename;class\nimg/a.png;COW\nimg/é b.png;ant\n",
         unicodedata.normalize("NFD", ",filename,label,\n0,img/a.png,2,\n1,img/é b.png,0,\n"),

@@ -3,16 +3,23 @@
 import ipaddress
 import json
 import os
+import socket
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 from faulty_model import logged
 from folders import contents
 
+import feint.demo
 from feint.cli import crew
+from feint.cli.request import Request
+from feint.cli.site import Order, Site
+from feint.core.job import Job
 
 DATA = [
     "demo:fashion",
@@ -27,11 +34,6 @@ DATA = [
     "--batch-size",
     "16",
 ]
-
-
-@pytest.fixture(autouse=True)
-def own_token(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "for-these-tests")  # or Ray writes one to the home folder
 
 
 def rounded(value):
@@ -63,12 +65,13 @@ def test_a_local_run_stays_on_loopback_and_equals_one_process(cli, faulty, monke
     assert not any(word.endswith("dashboard.py") for command in commands for word in command)
 
 
-def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty):
+def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty, monkeypatch):
     from ray.cluster_utils import Cluster
 
     words = ["audit", faulty, *DATA, "--effort", "quick", "--save-images", "--out"]
     assert cli(*words, "alone")[0] == 0
     Path("log").write_text("")
+    monkeypatch.setenv("HOLD_UNTIL", str(Path("killed").resolve()))
     with crew.own_cluster_settings():
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         second = cluster.add_node(num_cpus=1)
@@ -81,6 +84,7 @@ def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty):
                     killed.append(victims[0].pid)
                     victims[0].kill()
                     raylet.kill()
+                    Path("killed").touch()
                     return
                 time.sleep(0.005)
 
@@ -94,3 +98,24 @@ def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty):
     assert status == 0, printed
     assert killed and len({pid for pid, _ in logged("log")} - {os.getpid(), *killed}) == 1
     assert figures("spread") == figures("alone")
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(cli):
+    with socket.socket() as silent, crew.own_cluster_settings():
+        silent.bind(("127.0.0.1", 0))
+        status, printed = cli("audit", "demo:standard", *DATA, "--ray-address", f"127.0.0.1:{silent.getsockname()[1]}")
+    assert status == 2 and "Ray cannot be reached" in printed
+
+
+def test_a_worker_that_finds_other_files_does_no_work(cli):
+    arrays = dict(np.load(feint.demo.DATA["fashion"]))
+    np.savez("data.npz", **arrays)
+    request = Request(command="attack", arguments=[], model="demo:standard", data="data.npz", limit=4)
+    order = Order(request, [request.model], {"fgsm": Job.of(feint.attacks.FGSM(), "linf", 0.1)}, {})
+    setting = order, Site(order).recipe, Path.cwd(), torch.get_num_threads()
+    (hand := crew.Hand()).prepare(*setting)
+    with pytest.raises(feint.InputError, match="other scores"):
+        hand.work((request.model, "fgsm"), [0], torch.zeros(2, 10), 1e-5)
+    np.savez("data.npz", **arrays | {"x": arrays["x"] ^ 1})
+    with pytest.raises(feint.InputError, match="another model, data set or release"):
+        hand.prepare(*setting)

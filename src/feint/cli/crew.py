@@ -2,9 +2,12 @@
 
 import math
 import os
+import re
+import secrets
+import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +24,7 @@ from feint.io.stored import Recipe
 
 MOST_DEATHS = 4  # on one block, or while starting
 SECONDS_WITHOUT_A_WORKER = 600
+TOKEN = secrets.token_hex()  # for a local cluster; without one, Ray writes its own to the home folder
 SAME_FILES = "every machine needs this release of feint, and the same MODEL and DATA at the same paths"
 
 
@@ -135,6 +139,7 @@ def own_cluster_settings() -> Iterator[None]:
     providers' metadata addresses where it is. Ray has no option against it, nor one for loopback on Linux.
     """
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings["RAY_AUTH_TOKEN"] = TOKEN
     with (
         patch.dict(os.environ, settings),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
@@ -147,16 +152,18 @@ def own_cluster_settings() -> Iterator[None]:
 def _connected(address: str | None, workers: int) -> Iterator[Any]:
     import ray
 
-    try:
-        if address in (None, "local"):
-            with own_cluster_settings():
-                cores = max(workers, torch.get_num_threads())
-                ray.init("local", num_cpus=cores, include_dashboard=False, logging_level="error")
-        else:
-            ray.init(address, logging_level="error")
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise InputError(f"Ray cannot be reached at {address or 'this machine'}: {first_line(error)}.") from error
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
+    is_local = address in (None, "local")
+    own = {"num_cpus": max(workers, torch.get_num_threads()), "include_dashboard": False} if is_local else {}
+    with own_cluster_settings() if is_local else nullcontext():
+        try:
+            if not is_local and (match := re.fullmatch(r"([\w.-]+):(\d+)", address or "")):
+                # Ray itself would try for a quarter of an hour. It reads localhost as this machine's outer address.
+                host = ray.util.get_node_ip_address() if match[1] in ("localhost", "127.0.0.1") else match[1]
+                socket.create_connection((host, int(match[2])), timeout=10).close()
+            ray.init(address or "local", logging_level="error", **own)
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(f"Ray cannot be reached at {address or 'this machine'}: {first_line(error)}.") from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()

@@ -1,7 +1,6 @@
 """Carrying out `feint train`."""
 
 import dataclasses
-import re
 import time
 from typing import cast
 
@@ -17,7 +16,7 @@ from feint.core.result import Result
 from feint.core.shelf import CHECKPOINT
 from feint.errors import InputError
 from feint.io import output
-from feint.io.classes import NUMBER, UNKNOWN
+from feint.io.classes import UNKNOWN, whole_number
 from feint.io.datasets import DataSet, is_named, open_source
 from feint.io.sources import Source
 from feint.io.stored import Accuracies, StoredFinding, StoredTraining, Unjudged
@@ -77,9 +76,9 @@ def _new(request: Request, source: Source) -> Classifier:
     if request.weights is not None:
         raise InputError("A new network starts from random weights; leave out --weights.")
     labels, names = set(source.labels or ()), loading.class_names(request) or source.class_names
-    if names is None and not all(map(NUMBER.fullmatch, labels)):
+    if names is None and None in map(whole_number, labels):
         names = sorted(labels)
-    count = len(names) if names else 1 + max(int(re.split("[.,]", label)[0]) for label in labels)
+    count = len(names) if names else 1 + max(whole_number(label) or 0 for label in labels)
     if not 2 <= count <= UNKNOWN:
         raise InputError(f"A new network can have from 2 to {UNKNOWN:,} classes, but the labels make {count:,}.")
     stand_in = Classifier(nn.Identity(), class_names=names or list(map(str, range(count))))

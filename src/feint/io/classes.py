@@ -9,7 +9,13 @@ from functools import cached_property
 from feint.errors import InputError
 
 SYNSET = re.compile(r"n\d{8}")
-NUMBER = re.compile(r"-?\d+([.,]0*)?", re.ASCII)
+NUMBER = re.compile(r"-?\d{1,15}([.,]\d*)?(e\+\d\d)?", re.ASCII | re.IGNORECASE)
+
+
+def whole_number(label: str) -> int | None:
+    """Also as spreadsheets and numpy.savetxt write one: 2.0, 2,0 or 2.000e+00."""
+    value = float(label.replace(",", ".")) if NUMBER.fullmatch(label) else 0.5
+    return int(value) if value.is_integer() else None
 
 
 def imagenet_names(subset: str = "imagenet-1k") -> list[str]:
@@ -51,7 +57,7 @@ class ClassMap:
             matches = {label: self._matches(legend[int(label)]) for label in distinct}
             if all(len(found) == 1 for found in matches.values()):
                 return {label: min(found) for label, found in matches.items()}
-        if all(NUMBER.fullmatch(label) for label in distinct) and not own_names.issuperset(map(_key, distinct)):
+        if None not in map(whole_number, distinct) and not own_names.issuperset(map(_key, distinct)):
             return {label: self._numbered(label, where) for label in distinct}
         self._adopt_imagenet(distinct)
         if self.names is None:
@@ -65,15 +71,15 @@ class ClassMap:
                 self.names = guess.names
 
     def _numbered(self, label: str, where: Callable[[str], str]) -> int:
-        number = int(re.split("[.,]", label)[0])
-        if not 0 <= number < self.count:
+        number = whole_number(label)
+        if number is None or not 0 <= number < self.count:
             known = f"the model's classes are numbered 0 to {self.count - 1}"
             raise InputError(f"{where(label)} is class {number}, but {known}.")
         return number
 
     def _named(self, label: str, where: Callable[[str], str]) -> int:
         matches = sorted(self._matches(label))
-        if not matches and NUMBER.fullmatch(label):
+        if not matches and whole_number(label) is not None:
             return self._numbered(label, where)
         if not matches:
             assert self.names is not None
