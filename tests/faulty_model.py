@@ -1,7 +1,7 @@
 """A MODEL for the command line that logs its passes and, as the environment says, meets with an accident.
 
 PASS_LOG names the log. ACCIDENT is `KIND IMAGES`: it happens once, to the first process that has seen so many.
-Passes on more than two images wait for the file HOLD_UNTIL, if that is set.
+Passes on more than four images wait for the file HOLD_UNTIL, if that is set.
 """
 
 import os
@@ -48,7 +48,7 @@ class Logged(nn.Module):
         with log.open("a") as stream:
             stream.write(f"{os.getpid()} {len(x)}\n")
         deadline = time.monotonic() + 60
-        while "HOLD_UNTIL" in os.environ and len(x) > 2 and not os.path.exists(os.environ["HOLD_UNTIL"]):
+        while "HOLD_UNTIL" in os.environ and len(x) > 4 and not os.path.exists(os.environ["HOLD_UNTIL"]):
             assert time.monotonic() < deadline
             time.sleep(0.01)
         self.seen += len(x)

@@ -79,7 +79,7 @@ def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty, monkeypatch):
 
         def kill_its_worker_and_then_the_node():
             while not over.is_set():
-                working = {pid for pid, images in logged("log") if images > 2} - {os.getpid()}
+                working = {pid for pid, images in logged("log") if images > 4} - {os.getpid()}
                 if victims := [child for child in raylet.children(recursive=True) if child.pid in working]:
                     killed.append(victims[0].pid)
                     victims[0].kill()
