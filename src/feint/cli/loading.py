@@ -12,6 +12,7 @@ from feint.cli import options
 from feint.cli.request import Request
 from feint.core.classifier import Classifier, Precision
 from feint.core.execution.isolation import seeded
+from feint.core.execution.memory import bound_kernel_caches
 from feint.core.splits import split
 from feint.errors import InputError
 from feint.io import output
@@ -54,7 +55,9 @@ def other_models(request: Request, models: list[str] | None) -> dict[str, Classi
 def data_sets(request: Request, models: Sequence[str]) -> dict[str, DataSet]:
     """The data as each model reads it."""
     source = open_source(request.data, request.root)
-    found = {model: DataSet(source, classifier(request, model), request.limit, request.seed) for model in models}
+    loaded = {model: classifier(request, model) for model in models}
+    bound_kernel_caches(loaded.values())
+    found = {model: DataSet(source, each, request.limit, request.seed) for model, each in loaded.items()}
     if request.target is not None:
         for data in found.values():
             data.aim(request.target)

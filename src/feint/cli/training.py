@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -11,7 +12,9 @@ from feint.cli import loading, options
 from feint.cli.ending import conclude
 from feint.cli.progress import advancing
 from feint.cli.request import Request
+from feint.core.batch import Batch
 from feint.core.classifier import Classifier, Geometry, Precision, choose_device
+from feint.core.execution.memory import bound_kernel_caches
 from feint.core.result import Result
 from feint.core.shelf import CHECKPOINT
 from feint.errors import InputError
@@ -22,6 +25,8 @@ from feint.io.sources import Source
 from feint.io.stored import Accuracies, StoredFinding, StoredTraining, Unjudged
 from feint.training.api import MOST_AUDITED, NEW, Plan, carry_out, launch, new_network
 
+AUDITED_AT_ONCE = 256  # beside the training images
+
 
 def run_train(request: Request, plan: Plan) -> None:
     if request.test is None and is_named(request.data, request.root):
@@ -30,6 +35,7 @@ def run_train(request: Request, plan: Plan) -> None:
     if source.labels is None:
         raise InputError(f"Training needs labels, and {request.data} has none.")
     model = _new(request, source) if request.model.startswith(NEW) else loading.classifier(request, request.model)
+    bound_kernel_caches([model])
     data = DataSet(source, model, request.limit, request.seed)
     model.class_names = None if data.class_names is None else list(data.class_names)
     learning, judging = loading.split_data(request, data, MOST_AUDITED)
@@ -45,8 +51,12 @@ def run_train(request: Request, plan: Plan) -> None:
     state.wait_for_everyone()
 
     unjudged: list[Unjudged] = []
+
+    def held_out() -> Iterator[Batch]:
+        return (block for batch in judging.batches() for block in batch.blocks(AUDITED_AT_ONCE))
+
     with advancing(plan.objective.name) as advance:
-        trained = carry_out(model, learning.readable(unjudged), judging.batches, plan, folder, advance)
+        trained = carry_out(model, learning.readable(unjudged), held_out, plan, folder, advance)
     if trained.before is None or trained.after is None:
         return
     stored = StoredTraining(

@@ -11,7 +11,7 @@ from feint.core.execution.evaluator import Evaluator
 from feint.errors import InputError
 
 GUESSES = 100
-VALUES_AT_ONCE = 2**22
+VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Smoothing:
         return torch.from_numpy(self.sigma * ndtri(share.clip(min=0.5))).float().to(votes.device)
 
     def _answers(self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int) -> Tensor:
-        answers = []
+        answers = keys.new_empty(len(images), count)
         for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
             uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
-            answers.append(_classes(evaluator, noisy.flatten(0, 1)).view(len(images), -1))
-        return torch.cat(answers, 1)
+            answers[:, draws] = _classes(evaluator, noisy.flatten(0, 1)).view(len(images), -1)
+        return answers
 
 
 def _classes(evaluator: Evaluator, x: Tensor) -> Tensor:

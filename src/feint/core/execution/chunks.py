@@ -18,13 +18,15 @@ class Chunker:
         self._timings: dict[int, list[float]] = {}
 
     @classmethod
-    def for_model(cls, activations: int, device: torch.device, fixed: int | None) -> "Chunker":
+    def for_model(cls, activations: int, device: torch.device, fixed: int | None, opaque: bool) -> "Chunker":
         """`activations` is the number of values that the model computes per image."""
         if fixed is not None:
             return cls(fixed, fixed, device, fixed=True)
         usual, most, cap = (2**24, 2**27, 1024) if device.type == "cpu" else (2**30, 2**32, 8192)
         largest = max(1, most // activations)
         guess = min(max(usual // activations, 8), cap, largest)
+        if device.type == "cpu" and not opaque:  # far past the cache, a larger chunk gains nothing but memory
+            largest = min(largest, 2 * guess, cap)
         return cls(1 << (guess.bit_length() - 1), largest, device)
 
     def map(self, work: Callable[[slice], Output], count: int) -> list[Output]:

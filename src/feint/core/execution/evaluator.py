@@ -46,7 +46,9 @@ class Evaluator(Runner):
         self.patience = Patience(lambda: self.logits(self.survey.images[:1], Path()))
         activations = self.survey.anatomy.activations or 100 * sample[0].numel()
         self._chunkers = {
-            kind: Chunker.for_model(activations + sample[0].numel(), self.device, classifier.batch_size)
+            kind: Chunker.for_model(
+                activations + sample[0].numel(), self.device, classifier.batch_size, classifier.opaque
+            )
             for kind in ("exact", "scores", "gradients")
         }
         self.routes = Routes(self, self._chunkers["gradients"].size, fine)
