@@ -33,7 +33,7 @@ def test_shards_are_one_data_set(tmp_path):
         shard(tmp_path / f"test-0000{number}-of-00002.parquet", rows, [row % 3 for row in rows])
     assert shades(read(tmp_path)) == list(range(200))
     shard(tmp_path / "train-00000-of-00001.parquet", [1], [1])
-    with pytest.raises(feint.InputError, match=r"splits test, train.*test\*"):
+    with pytest.raises(feint.InputError, match=r"several splits.*test\*.*train\*"):
         read(tmp_path)
     sample = read(tmp_path / "test*.parquet", limit=20)
     assert shades(sample) == sample.indices.tolist() and sample.labels.tolist() == (sample.indices % 3).tolist()
@@ -61,6 +61,12 @@ def test_a_cell_may_name_a_file_or_be_damaged(tmp_path):
     pq.write_table(pa.table({"image": cells, "label": [0, 1, 2]}), tmp_path / "a.parquet")
     batch = read(tmp_path / "a.parquet")
     assert shades(batch)[0] == 9 and list(map(bool, batch.errors)) == [False, True, True]
+
+
+def test_a_table_among_images_is_passed_over(tmp_path):
+    write(tmp_path / "1" / "a.png", 9)
+    shard(tmp_path / "notes.parquet", [1], [0])
+    assert shades(read(tmp_path)) == [9]
 
 
 def test_bad_files_name_the_cause(tmp_path):

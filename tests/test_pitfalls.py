@@ -243,6 +243,13 @@ def test_accuracy_near_chance_stops_the_run_and_leaves_nothing(cli, command, fau
     assert status == 2 and "labels counted from 1" in printed and not Path("out").exists()
 
 
+def test_accuracy_near_chance_stops_a_stored_perturbation_from_being_judged(cli):
+    words = "universal", "demo:standard", "demo:fashion", "--limit", "64"
+    assert cli(*words, "--steps", "1", "--out", "fit")[0] == 0
+    words += "--apply", "fit/perturbation.safetensors", "--mean", "0", "--std", "255"
+    assert "no better than guessing" in cli(*words)[1] and cli(*words, "--allow-chance")[0] == 0
+
+
 @pytest.mark.parametrize("command", [command for command in COMMANDS if command != "certify"])
 def test_an_eps_of_8_suggests_8_over_255(cli, command):
     status, printed = cli(command, "demo:standard", "demo:fashion", "--eps", "8")

@@ -72,7 +72,7 @@ def test_each_kind_of_universal_state_is_kept(cli, faulty, monkeypatch, method):
 def test_a_change_is_noticed_and_never_mixed_in(cli, faulty, monkeypatch):
     arrays = dict(np.load(DATA["fashion"]))
     np.savez("data.npz", **arrays)
-    words = ["attack", faulty, "data.npz", "--limit", "64", "-a", "fgsm", "--out", "out", "--eps"]
+    words = ["attack", faulty, "data.npz", "--limit", "64", "-a", "fgsm", "--device", "cpu", "--out", "out", "--eps"]
     monkeypatch.setenv("ACCIDENT", "ctrl-c 120")
     assert cli(*words, "0.02")[0] == 130
     stopped = contents("out")

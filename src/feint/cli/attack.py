@@ -6,7 +6,7 @@ from feint.cli import options
 from feint.cli.request import SEARCHING, Request, takes
 
 
-@takes("target", "fail_under", "save_images", *SEARCHING)
+@takes(*SEARCHING, "target", "fail_under", "save_images")
 def command(
     request: Request,
     model: options.Model,

@@ -7,7 +7,7 @@ from feint.cli.request import SEARCHING, Request, takes
 from feint.errors import InputError
 
 
-@takes("target", *SEARCHING)
+@takes(*SEARCHING, "target")
 def command(
     request: Request,
     inputs: Annotated[list[str], typer.Argument(metavar="MODEL... DATA", help="One or more models, then the data.")],

@@ -6,7 +6,7 @@ from feint.cli import options
 from feint.cli.request import JUDGING, Request, takes
 
 
-@takes(*JUDGING)
+@takes(*JUDGING, "precision")
 def command(
     request: Request,
     model: options.Model,

@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from feint.cli import options
-from feint.cli.request import RUNNING, SAMPLING, Request, takes
+from feint.cli.request import READING, Request, takes
 from feint.errors import InputError
 
 
-@takes(*SAMPLING, *RUNNING)
+@takes(*READING, "precision")
 def command(
     request: Request,
     inputs: Annotated[

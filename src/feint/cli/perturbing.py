@@ -11,9 +11,11 @@ from feint.cli.ending import conclude
 from feint.cli.progress import advancing, counting
 from feint.cli.request import Request
 from feint.core.block import NOT_A_NUMBER
+from feint.core.chance import FEWEST_TO_STOP
 from feint.core.classifier import Classifier
 from feint.core.digests import digest
 from feint.core.files import write_whole
+from feint.core.predictor import Predictor
 from feint.core.shelf import CHECKPOINT
 from feint.generators.perturbers import Perturber, load_perturbation
 from feint.io import output
@@ -59,6 +61,8 @@ def run_apply(request: Request, file: Path, transfer: list[str] | None) -> None:
     sets, others = loading.data_sets(request, [request.model]), loading.other_models(request, transfer)
     data, purpose = sets[request.model], perturber.purpose
     perturber.perturb(torch.zeros(1, *data.shape))  # refuses another size before the folder is made
+    first = next(data.batches(size=FEWEST_TO_STOP))
+    Predictor(data.classifier, request.seed).check(first, data.watch(request.allow_chance))
     settings = {"applied": digest(file.read_bytes())[:16]}
     recipe = loading.recipe(
         request, sets, norm=purpose.norm, eps=(purpose.eps,), attack=purpose.method, settings=settings, others=others

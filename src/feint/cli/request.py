@@ -10,11 +10,10 @@ import typer
 
 from feint.cli import options
 
-SAMPLING = "limit", "seed", "root"
-RUNNING = "device", "precision"
-BASICS = "out", *SAMPLING, "weights", "mean", "std", "size", "classes", *RUNNING
-JUDGING = *BASICS, "batch_size", "allow_chance"
-SEARCHING = "norm", "eps", "queries", "access", *JUDGING, "workers", "ray_address"
+READING = "limit", "seed", "root", "device"
+LOADING = "out", *READING, "weights", "mean", "std", "size", "classes"
+JUDGING = *LOADING, "batch_size", "allow_chance"
+SEARCHING = "norm", "eps", "queries", "access", *JUDGING, "precision", "workers", "ray_address"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import torch
+
 from feint.cli import loading
 from feint.cli.request import Request
 from feint.comparing.bout import Bout, Entrant, Part
 from feint.comparing.compare import choose_judges
 from feint.core.aids import Aids, as_surrogates
+from feint.core.batch import block_size
 from feint.core.execution.isolation import borrowed
 from feint.core.job import Job
 
@@ -18,7 +21,7 @@ Pairing = tuple[str, str]
 """A model, and the name of a job."""
 
 FEWEST_PER_BLOCK, MOST_PER_BLOCK, NOISY_BLOCK, MOST_BLOCKS = 16, 1024, 128, 32
-BLOCK_SECONDS = 2.0  # a block has as many images as the model makes passes on two images in this time
+BLOCK_SECONDS = 2.0  # a block gets one image for each pass on two images that fits into this time
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,13 @@ class Site:
     def block_size(self, pairing: Pairing, workers: int, on_gpu: bool) -> int:
         """A block is what a stop can lose, but each has a fixed cost: the slower the model, the smaller they are."""
         (bout, by_speed), count = self.prepared(pairing), len(self.sets[pairing[0]])
+        values = self.sets[pairing[0]].shape.numel() * self.order.jobs[pairing[1]].attack.breadth
+        most = block_size(values, torch.device("cuda")) if on_gpu else min(bout.worker.capacity, MOST_PER_BLOCK)
         size = NOISY_BLOCK  # a model's own noise is drawn block by block, so then nothing may move their borders
         if not bout.worker.evaluator.survey.noisy:
             size = max(by_speed, FEWEST_PER_BLOCK, count // MOST_BLOCKS, self.order.request.batch_size or 0)
-            size = min(MOST_PER_BLOCK if on_gpu else size, math.ceil(count / workers))
-        blocks = math.ceil(count / min(size, bout.worker.capacity, MOST_PER_BLOCK))
+            size = min(most if on_gpu else size, math.ceil(count / workers))
+        blocks = math.ceil(count / min(size, most))
         return math.ceil(count / blocks)
 
     def parts(self, pairing: Pairing, indices: Sequence[int], size: int) -> Iterator[Part]:

@@ -4,10 +4,10 @@ import typer
 from typer import Option
 
 from feint.cli import options
-from feint.cli.request import BASICS, Request, takes
+from feint.cli.request import LOADING, Request, takes
 
 
-@takes("test", *BASICS)
+@takes("test", *LOADING, "precision")
 def command(
     request: Request,
     model: Annotated[

@@ -7,7 +7,7 @@ from feint.cli import options
 from feint.cli.request import JUDGING, Request, takes
 
 
-@takes("holdout", "test", *JUDGING)
+@takes("holdout", "test", *JUDGING, "precision")
 def command(
     request: Request,
     model: options.Model,

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from feint.core.batch import Batch
+from feint.core.chance import Watch
 from feint.core.classifier import Classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
@@ -20,3 +22,9 @@ class Predictor:
             x = self.classifier.fitted(images.to(self.classifier.device))
             self.evaluator = self.evaluator or Evaluator(self.classifier, x)
             return self.evaluator.answers(x).to(images.device)
+
+    def check(self, batch: Batch, watch: Watch) -> None:
+        """Raises if the answers are no better than guesses."""
+        answers = self(batch.images)
+        assert self.evaluator is not None
+        watch.see(self.evaluator, answers, batch.labels)

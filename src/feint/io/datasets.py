@@ -44,10 +44,10 @@ def open_source(spec: str, root: Path | None = None, train: bool = False) -> Sou
         return arrays.from_npz(demo.DATA[spec[5:]])
     if is_named(spec, root):
         return arrays.from_torchvision(spec, root, train)
-    if shards := parquet.shards_of(path):
-        return parquet.from_parquet(shards)
     if (path / "labels.csv").is_file() and not folders.has_class_folders(path):
         return tables.from_table(path / "labels.csv")
+    if not folders.has_images(path) and (shards := parquet.shards_of(path)):
+        return parquet.from_parquet(shards)
     if path.is_dir():
         return folders.from_folder(path)
     if not path.is_file():

@@ -34,6 +34,10 @@ def from_folder(folder: Path) -> Source:
     )
 
 
+def has_images(path: Path) -> bool:
+    return path.is_dir() and any(_images_under(path))
+
+
 def has_class_folders(folder: Path) -> bool:
     return sum(path.is_dir() and _is_wanted(path.name) for path in folder.iterdir()) > 1
 

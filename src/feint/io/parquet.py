@@ -23,11 +23,11 @@ ROWS_AT_ONCE = 64
 def shards_of(path: Path) -> list[Path]:
     """From one file, a pattern such as data/test-*.parquet, or a folder that holds one split."""
     if path.is_dir():
-        shards = sorted(shard for shard in path.glob("*.parquet") if not shard.name.startswith("."))
-        splits = sorted({re.sub(r"-?\d+(-of-\d+.*)?$", "", shard.stem) for shard in shards})
+        shards = sorted(shard for shard in path.rglob("*.parquet") if not shard.name.startswith("."))
+        splits = sorted({shard.parent / re.sub(r"-?\d+(-of-\d+.*)?$", "", shard.stem) for shard in shards})
         if len(splits) > 1:
-            example = f"'{path / splits[0]}*.parquet'"
-            raise InputError(f"{path} holds the splits {', '.join(splits)}; choose one, as in {example}.")
+            patterns = ", ".join(f"'{split}*.parquet'" for split in splits[:10])
+            raise InputError(f"{path} holds several splits; choose one of {patterns}.")
         return shards
     if path.suffix.lower() != ".parquet":
         return []
