@@ -31,8 +31,8 @@ arguments = parser.parse_args()
 
 table_row("Model", "L2: DeepFool / FGSM / L-BFGS", "Linf: DeepFool / FGSM", header=True)
 learning, (digits, answers) = (load_mnist(arguments.shared, split) for split in ("train", "test"))
-for name, spec in (("LeNet", "new:lenet"), ("500-150-10", "new:mlp")):
-    network = feint.train(spec, *learning, "standard", epochs=3, test=(digits[:10], answers[:10])).model
+for name, spec, epochs in (("LeNet", "new:lenet", 3), ("500-150-10", "new:mlp", 20)):
+    network = feint.train(spec, *learning, "standard", epochs=epochs, test=(digits[:10], answers[:10])).model
     error = 1 - feint.audit(network, digits, answers, eps=0).clean_accuracy
     report(f"{name}, MNIST, {error:.1%} error", network, digits[: arguments.digits])
 

@@ -112,7 +112,8 @@ class Crew:
             self._failed_starts += number is None
             self._hire()
             return number, None
-        self._failed_starts *= number is not None
+        if number is None:
+            self._failed_starts = 0
         self._idle.append(hand)
         return number, part
 

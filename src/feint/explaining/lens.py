@@ -14,7 +14,7 @@ from feint.core.batch import Batch, block_size
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
-from feint.explaining.methods import AVERAGED, ONE_PASS, Explainer, Method
+from feint.explaining.methods import ONE_PASS, Explainer, Method
 
 
 @dataclass
@@ -42,7 +42,9 @@ class Question:
     def maps(self, explainer: Explainer) -> Tensor:
         method = explainer.resolved(self.evaluator)
         if method not in ONE_PASS or self.evaluator.survey.noisy or "logits" in vars(self):
-            return explainer.maps(self.evaluator, self.images, self.classes, self.keys, method not in AVERAGED)
+            # In bfloat16 too many ReLUs fall on the other side for a gradient to keep its ranks. SmoothGrad's own
+            # noise is far larger.
+            return explainer.maps(self.evaluator, self.images, self.classes, self.keys, method != "smoothgrad")
         self.logits, maps = explainer(self.evaluator, self.images, self.asked, self.keys, True)
         return maps
 

@@ -33,8 +33,6 @@ Method = Literal[
 METHODS: tuple[Method, ...] = get_args(Method)
 STANDARD = METHODS[1:-2]
 ONE_PASS = "saliency", "gradient-x-input", "guided-backprop", "gradcam"
-# In bfloat16 too many ReLUs fall on the other side for one gradient to keep its ranks, but a mean of many does.
-AVERAGED = "smoothgrad", "integrated-gradients"
 
 _SPOTS: weakref.WeakKeyDictionary[Evaluator, Spot | None] = weakref.WeakKeyDictionary()
 
