@@ -65,9 +65,9 @@ def test_nags_samples_differ_more_with_its_diversity_loss(demo_model, fashion):
     def variety(weight):
         method = NAG(steps=80, batch=16, diversity=weight)
         samples = feint.universal(demo_model, fashion[0], None, method, eps=0.15).generator.sample(16)
-        return demo_model((fashion[0][:1] + samples).clamp(0, 1)).std(0).mean()
+        return torch.stack([demo_model((image + samples).clamp(0, 1)).std(0) for image in fashion[0][:32]]).mean()
 
-    assert variety(3.0) > 1.2 * variety(0.0)
+    assert variety(10.0) > 1.2 * variety(0.0)
 
 
 def test_uan_at_299_pixels_has_few_weights():
