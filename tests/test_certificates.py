@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest, norm
 from torch import nn
-from toys import Wrapped, distance_to_boundary, linear
+from toys import Counting, Wrapped, distance_to_boundary, linear
 
 import feint
 from feint.lipschitz import losses
@@ -133,6 +133,25 @@ def test_smoothing_a_linear_model_gives_nearly_its_true_radius():
     assert found.smoothing.confidence == 0.999 and (found.prediction[found.radius == 0] == -1).all()
     alone = feint.certify(Wrapped(model), images[:1], labels[:1], sigma=0.03, samples=4000)
     assert alone.radius == found.radius[0]
+
+
+def test_smoothing_spends_no_samples_on_a_wrong_class():
+    model, images, labels = linear(classes=2, count=30)
+    wrong, counted = torch.arange(30) % 3 == 0, Counting(model)
+    right = feint.certify(counted, images, labels, sigma=0.03)
+    spent = counted.forwards
+    mixed = feint.certify(counted, images, labels ^ wrong, sigma=0.03)
+    clear = right.radius > 0.02
+    assert torch.equal(mixed.radius, right.radius * ~wrong) and (clear & wrong).any()
+    assert torch.equal(mixed.prediction[clear], labels[clear])
+    assert 2 * spent - counted.forwards == pytest.approx(10 * 1000, rel=0.11)
+
+
+@pytest.mark.parametrize("votes", [(100, 0, 0), (66, 34, 0), (68, 32, 0), (50, 25, 25), (56, 22, 22), (34, 33, 33)])
+def test_a_wrong_class_is_reported_only_if_it_leads_clearly(votes):
+    answers = torch.tensor([7, -1, 2]).repeat_interleave(torch.tensor(votes))[None]
+    expected = binomtest(votes[0], votes[0] + votes[1]).pvalue <= 0.001
+    assert Smoothing(0.5).leads_clearly(answers, torch.tensor([7])).item() == expected
 
 
 def test_the_smoothed_radius_is_from_clopper_and_pearsons_bound():

@@ -64,9 +64,8 @@ def certificates(
                 proof = proof or bound(evaluator.classifier, images)
                 radius = proof.radius(evaluator, images, labels)
             else:
-                prediction, radius = smoothing.certify(
-                    evaluator, images, random.image_keys(seed, batch.indices.to(labels))
-                )
+                keys = random.image_keys(seed, batch.indices.to(labels))
+                prediction, radius = smoothing.certify(evaluator, images, labels, keys)
         prediction = prediction.masked_fill(unanswered, -1)
         causes = zip(batch.errors or [""] * len(batch), unanswered.tolist(), strict=True)
         batch = replace(batch, errors=[error or NOT_A_NUMBER * is_silent for error, is_silent in causes])

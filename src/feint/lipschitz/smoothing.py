@@ -26,16 +26,31 @@ class Smoothing:
         if not (0 < self.sigma < math.inf and self.samples >= 1 and 0 < self.confidence < 1):
             raise InputError("Smoothing needs a sigma above 0, at least 1 sample, and a confidence between 0 and 1.")
 
-    def certify(self, evaluator: Evaluator, images: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """The smoothed model's classes, with -1 where it abstains, and their l2 radii."""
-        guess = self._answers(evaluator, images, random.derive(keys, 0), GUESSES).mode(1).values
-        votes = (self._answers(evaluator, images, random.derive(keys, 1), self.samples) == guess[:, None]).sum(1)
-        radius = self.radius(votes) * (guess >= 0)
-        return torch.where(radius > 0, guess, -1), radius.to(images.dtype)
+    def certify(self, evaluator: Evaluator, images: Tensor, labels: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The smoothed model's classes, with -1 where it abstains, and their l2 radii.
+
+        A wrong class gets no radius, so no further samples are spent on it.
+        """
+        answers = self._answers(evaluator, images, random.derive(keys, 0), GUESSES)
+        guess, radius = answers.mode(1).values, images.new_zeros(len(images))
+        if (right := guess == labels).any():
+            votes = self._answers(evaluator, images[right], random.derive(keys[right], 1), self.samples)
+            radius[right] = self.radius((votes == labels[right, None]).sum(1)).to(radius)
+        is_sure = torch.where(right, radius > 0, self.leads_clearly(answers, guess))
+        return torch.where(is_sure, guess, -1), radius
+
+    def leads_clearly(self, answers: Tensor, winner: Tensor) -> Tensor:
+        """The paper's PREDICT: a two-sided binomial test of the winner's votes against the runner-up's."""
+        from scipy.special import bdtr  # slow to import
+
+        fillers = -2 - torch.arange(answers.shape[1], device=answers.device)  # all unlike, so they outvote nobody
+        runner_up = answers.where(answers != winner[:, None], fillers).mode(1).values
+        first, second = ((answers == each[:, None]).sum(1).cpu().numpy() for each in (winner, runner_up))
+        return torch.from_numpy(2 * bdtr(second, first + second, 0.5) <= 1 - self.confidence).to(winner.device)
 
     def radius(self, votes: Tensor) -> Tensor:
         """From the Clopper-Pearson lower bound on the share of the votes."""
-        from scipy.special import betaincinv, ndtri  # slow to import, and only needed here
+        from scipy.special import betaincinv, ndtri  # slow to import
 
         counts = votes.cpu().numpy()
         share = betaincinv(counts.clip(min=1), self.samples - counts + 1, 1 - self.confidence) * (counts > 0)

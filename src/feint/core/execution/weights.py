@@ -60,6 +60,8 @@ def reduction_pays(anatomy: Anatomy, count: int, chunk_size: int) -> bool:
         return False
     layer = max(anatomy.layers, key=lambda layer: (layer.products, layer.weight[0].numel()))
     device = layer.weight.device
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return False  # no bfloat16 arithmetic, and its emulation is slow even to time
     images = chunk_size if device.type != "cpu" else min(chunk_size, max(1, 400_000_000 // layer.products))
     shape = (max(1, layer.input_shape[0] * images // count), *layer.input_shape[1:])
     key = device, shape, layer.weight.shape
