@@ -222,3 +222,12 @@ def test_a_success_that_rounding_left_just_outside_the_bound_is_pulled_in():
 
     result = feint.attack(*linear(), Sloppy(), eps=0.1)
     assert result.success.all() and (result.distance <= 0.1).all()
+
+
+def test_fgsm_makes_no_search_pass_before_its_check():
+    model, images, labels = linear(classes=2, count=40)
+    true = distance_to_boundary(model, images, labels, "linf")
+    eps = float(true.quantile(0.5))
+    result = feint.attack(model, images, labels, "fgsm", eps=eps)
+    assert torch.equal(result.success, true < eps)
+    assert (result.queries == 2).all() and (result.gradients == 1).all() and (result.checks == 1).all()

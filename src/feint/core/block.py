@@ -122,7 +122,7 @@ class Block:
             blind = (ledger.backward > 0) & ~ledger.sighted
             self.blind[rows] = blind & attack.adapts
             blind &= attack.needs == "gradients"
-            unmoved = (ledger.highest_margin == ledger.lowest_margin) & (ledger.forward > 1) & ~ledger.labels_moved
+            unmoved = (ledger.highest_margin == ledger.lowest_margin) & (ledger.forward > 1) & ~ledger.moved
             causes = (unmoved, UNMOVED), (ledger.startless, NO_START), (blind, NO_GRADIENT)
             for mask, cause in (*causes, (ledger.faulty, self._silence)):
                 self._fail(rows[mask & ~found], cause)

@@ -59,7 +59,7 @@ class Ledger:
         self.forward, self.backward, self.checks = (torch.zeros_like(goal.classes) for _ in range(3))
         self.aids, self.starts = Aids(), images[:0]
         self.prediction = evaluator.prediction(clean_logits)
-        self.done, self.firm, self.faulty, self.sighted, self.startless, self.labels_moved = (
+        self.done, self.firm, self.faulty, self.sighted, self.startless, self.moved = (
             torch.zeros_like(self.slack, dtype=torch.bool) for _ in range(6)
         )
         self.highest_margin = torch.full_like(self.slack, -torch.inf)
@@ -123,7 +123,7 @@ class Ledger:
     def propose(self, owners: Tensor, x: Tensor, exact: bool) -> None:
         """Take note of points whose label was as wanted in a search pass."""
         allowed, size = self._allowed(owners, x)
-        self.labels_moved[owners] = True
+        self.moved[owners] = True
         if self.stop == "smallest":
             self.doubtful.offer(owners, x, -size, allowed, self.stage)
             if exact:
@@ -168,6 +168,11 @@ class Ledger:
         queries = ~self.done[owners] & (self.forward[owners] + draws <= (self.threat.queries or UNLIMITED))
         self.charge(self.forward, owners[queries], draws)
         self.charge(self.checks, owners[~queries], draws)
+
+    def check_directly(self, owners: Tensor, x: Tensor) -> None:
+        """For points that no search pass has seen."""
+        logits = self.check(owners, self._pulled_in(owners, x), self.stage)
+        self.moved[owners] |= (logits != self.clean_logits[owners]).any(1)
 
     def check(self, owners: Tensor, x: Tensor, stage: Tensor | int) -> Tensor:
         """Put x to the user's own model and keep the successes. The caller charges for it."""

@@ -55,6 +55,16 @@ class Run(RowSet):
         """
         return self._ask(x, None, precise, remember=True)
 
+    def submit(self, x: Tensor) -> None:
+        """`scores` for a last point that is likely to succeed, so that a search pass would only precede its check."""
+        ledger = self._ledger
+        if self.error or ledger.stop != "first" or ledger.evaluator.survey.noisy:  # bfloat16 sifts them cheaply
+            self.scores(x)
+            return
+        _, owners, points = self._admit(x, 1)
+        if len(owners) > 0:
+            ledger.check_directly(owners, points)
+
     def margin(self, x: Tensor, *, precise: Tensor | None = None) -> Tensor:
         """Positive where x is a success."""
         return self._margins(x, self.scores(x, precise=precise))

@@ -26,4 +26,4 @@ class FGSM(Attack):
 
 
 def _step(run: Run, direction: Tensor) -> None:
-    run.scores(run.project(run.images + run.eps * direction))
+    run.submit(run.project(run.images + run.eps * direction))
