@@ -10,6 +10,7 @@ from toys import Counting, Wrapped, linear, size
 import feint
 from feint.generators.base import Purpose
 from feint.generators.perturbers import UanNetwork
+from feint.io.images import read_image
 from feint.universals import GAP, METHODS, NAG, SGA, UAN
 
 EVERY = {name: kind(steps=40, batch=16) for name, kind in METHODS.items()}
@@ -106,8 +107,27 @@ def test_the_command_splits_reports_and_applies(cli):
     assert (
         cli(*words[:3], "--apply", "out/perturbation.safetensors", "--save-images", "--limit", 20, "--out", "a")[0] == 0
     )
-    arrays, files = np.load(feint.demo.DATA["fashion"]), list(Path("a/adversarial").iterdir())
+    arrays, files = (
+        np.load(feint.demo.DATA["fashion"]),
+        [*Path("a/adversarial").iterdir(), *Path("a/unfooled").iterdir()],
+    )
     changes = [np.abs(np.array(Image.open(file), int) - arrays["x"][int(file.stem), ..., 0]).max() for file in files]
     assert len(files) == 20 and max(changes) == 40
     assert "shares files" in cli(*words, "--test", feint.demo.DATA["fashion"])[1]
     assert "is for images of" in cli(*words[:3], "--apply", "out/perturbation.safetensors", "--size", 20)[1]
+
+
+@pytest.mark.parametrize("target", [None, 8])
+def test_only_what_reads_back_adversarial_is_saved_as_such(cli, demo_model, fashion, target):
+    images, labels = 0.9 * fashion[0][:100] + 0.02, fashion[1][:100]  # between the 256 levels
+    np.savez("data.npz", x=images.numpy(), y=labels.numpy())
+    aim = [] if target is None else ["--target", target]
+    words = "universal", "demo:standard", "data.npz", "--eps", 0.2, "--steps", 40, "--holdout", 0.5, *aim
+    assert cli(*words, "--save-images", "--out", "out")[0] == 0
+    files = sorted(Path("out").glob("[au]*/*.png"))
+    rows, saved = [int(file.stem) for file in files], torch.stack([read_image(file, None, 1) / 255 for file in files])
+    before, after = (demo_model(x).argmax(1) for x in (images[rows], saved))
+    fooled = (after != before) & (after != labels[rows]) & (target is None or after == target)
+    assert [file.parent.name == "adversarial" for file in files] == fooled.tolist()
+    assert len(files) == 50 > fooled.sum() > 0 and (saved - images[rows]).abs().max() <= 0.2 + 1e-5
+    assert "past eps" in cli(*words, "--norm", "l2", "--eps", 0.01, "--save-images", "--out", "fine")[1]

@@ -58,8 +58,10 @@ def data_sets(request: Request, models: Sequence[str]) -> dict[str, DataSet]:
     loaded = {model: classifier(request, model) for model in models}
     bound_kernel_caches(loaded.values())
     found = {model: DataSet(source, each, request.limit, request.seed) for model, each in loaded.items()}
-    if request.target is not None:
-        for data in found.values():
+    for data in found.values():
+        if request.save_images and data.shape[0] not in (1, 3):
+            raise InputError(f"--save-images needs images of 1 or 3 channels, not {data.shape[0]}.")
+        if request.target is not None:
             data.aim(request.target)
     return found
 

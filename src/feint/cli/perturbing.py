@@ -15,8 +15,11 @@ from feint.core.chance import FEWEST_TO_STOP
 from feint.core.classifier import Classifier
 from feint.core.digests import digest
 from feint.core.files import write_whole
+from feint.core.norms import get_norm
 from feint.core.predictor import Predictor
 from feint.core.shelf import CHECKPOINT
+from feint.errors import InputError
+from feint.generators.base import Purpose
 from feint.generators.perturbers import Perturber, load_perturbation
 from feint.io import output
 from feint.io.datasets import DataSet
@@ -83,7 +86,7 @@ def _judge(
     seconds: float | None,
 ) -> None:
     jury = Jury({request.model: data.classifier} | others, perturber.purpose, request.seed)
-    gallery: list[Strip] = []
+    gallery, target = list[Strip](), perturber.purpose.target
     if not perturber.is_per_image:
         picture, factor = magnified(perturber.sample(1, request.seed)[0])
         add_strip(folder, gallery, f"The perturbation × {factor:.3g}", {"": picture})
@@ -93,24 +96,25 @@ def _judge(
         for batch in data.readable(unjudged):
             perturbed = perturber.perturb(batch.images, request.seed)
             if request.save_images:  # what is judged is what is saved
-                perturbed = _on_grid(batch.images, perturbed)
+                perturbed = _on_grid(batch.images, perturbed, perturber.purpose)
             before, after, _ = answers = jury.hear(batch, perturbed).tolist()
             for row, index in enumerate(batch.indices.tolist()):
                 if any(column[row] < 0 for column in answers):
                     unjudged.append(Unjudged(name=data.name(index), cause=NOT_A_NUMBER))
                     continue
                 was, now = data.class_name(before[row]), data.class_name(after[row])
-                rows.append(
-                    [index, data.name(index), None if batch.labels is None else int(batch.labels[row]), was, now]
-                )
+                label = None if batch.labels is None else int(batch.labels[row])
+                rows.append([index, data.name(index), label, was, now])
                 if request.save_images:
-                    save_picture(perturbed[row], folder / "adversarial" / f"{data.file_stem(index)}.png", None)
+                    is_fooled = after[row] not in (before[row], label) and target in (None, after[row])
+                    kind = "adversarial" if is_fooled else "unfooled"
+                    save_picture(perturbed[row], folder / kind / f"{data.file_stem(index)}.png", None)
                 if len(gallery) <= SHOWN and was != now:
                     pictures = {was.split(",")[0]: batch.images[row], f"→ {now.split(',')[0]}": perturbed[row]}
                     add_strip(folder, gallery, f"Image {data.name(index)}", pictures)
             advance(len(batch))
     write_whole(folder / "images.csv", output.csv_text(rows))
-    verdicts, target = jury.verdicts(), perturber.purpose.target
+    verdicts = jury.verdicts()
     named = {number for verdict in verdicts for number, _ in verdict.destinations} | {target or 0}
     stored = StoredUniversal(
         recipe=recipe,
@@ -128,7 +132,12 @@ def _judge(
     conclude(folder, stored)
 
 
-def _on_grid(images: Tensor, perturbed: Tensor) -> Tensor:
-    """Each change is cut to whole levels, which cannot take it past the bound."""
-    change = 255 * (perturbed - images)
-    return ((255 * images).round() + (change + 1e-3 * change.sign()).trunc()).clamp(0, 255) / 255
+def _on_grid(images: Tensor, perturbed: Tensor, purpose: Purpose) -> Tensor:
+    """Each value is rounded towards the image."""
+    rounded = (255 * perturbed - 0.499 * (perturbed - images).sign()).round().clamp(0, 255) / 255
+    if (get_norm(purpose.norm).size(rounded - images) > 1.001 * purpose.eps).any():
+        raise InputError(
+            "These images lie between the 256 levels of a PNG, and rounding alone takes them past eps; "
+            "leave out --save-images, or round the images first."
+        )
+    return rounded

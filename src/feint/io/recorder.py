@@ -9,7 +9,6 @@ from feint.comparing.bout import Part
 from feint.core.files import write_whole
 from feint.core.result import Result
 from feint.core.rows import where_true
-from feint.errors import InputError
 from feint.explaining.lens import Lens
 from feint.io import summary
 from feint.io.datasets import DataSet
@@ -21,8 +20,6 @@ from feint.io.stored import Environment, Recipe, StoredResult
 
 class Recorder:
     def __init__(self, folder: Path, recipe: Recipe, data: DataSet) -> None:
-        if recipe.save_images and data.shape[0] not in (1, 3):
-            raise InputError(f"--save-images needs images of 1 or 3 channels, not {data.shape[0]}.")
         self.folder, self.recipe, self.data, self.gallery = folder, recipe, data, Gallery()
 
     def save_images(self, part: Part) -> None:
