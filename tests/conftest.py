@@ -49,5 +49,5 @@ def faulty(cli, tmp_path, monkeypatch):
     """The MODEL of faulty_model.py, logging to `log`, for runs in blocks of 16 images."""
     monkeypatch.setenv("PASS_LOG", str(tmp_path / "log"))
     monkeypatch.setattr("feint.cli.site.MOST_PER_BLOCK", 16)
-    monkeypatch.setattr("feint.generators.fitting.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("feint.core.shelf.Shelf.is_due", True)
     return f"{Path(__file__).parent}/faulty_model.py:Logged"

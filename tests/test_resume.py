@@ -22,8 +22,8 @@ COMMANDS = {
     "train": ["-m", "fgsm", "--epochs", "8", "--batch", "16", "--holdout", "0.03"],
 }
 SMALL_STEPS = """
-import feint.cli.main, feint.cli.site, feint.generators.fitting
-feint.cli.site.MOST_PER_BLOCK, feint.generators.fitting.SECONDS_BETWEEN_CHECKPOINTS = 16, 0
+import feint.cli.main, feint.cli.site, feint.core.shelf
+feint.cli.site.MOST_PER_BLOCK, feint.core.shelf.Shelf.is_due = 16, True
 feint.cli.main.run()
 """
 UNBROKEN = {}

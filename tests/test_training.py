@@ -13,6 +13,7 @@ from torch import nn
 from toys import convolutional, linear
 
 import feint
+from feint.core.shelf import Shelf
 from feint.networks import BODIES, Blueprint, Network
 from feint.training import METHODS, TRADES, CatAndMouse, DeepFool, Fast, adversarial
 from feint.training.course import Course, Move, away_from
@@ -114,26 +115,40 @@ def test_cat_and_mouse_take_turns(demo_model, fashion):
     assert first_attack < start - 0.2 and first_defence > first_attack + 0.1
 
 
-@pytest.mark.parametrize("method", ["fast", CatAndMouse(generator="sga", steps=3)])
-def test_a_stopped_run_goes_on_and_ends_the_same(fashion, tmp_path, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("model", "method", "steps_lost"),
+    [
+        ("new:cnn", "fast", 1),
+        ("new:cnn", CatAndMouse(generator="sga", steps=3), 1),
+        ("new:lipschitz-cnn", "hkr-auto", 1),
+        ("new:lipschitz-mlp", "fgsm", 1),
+        ("demo:standard", DeepFool(source="fgsm", timing="each-epoch"), 3),
+    ],
+)
+def test_a_stopped_run_goes_on_and_ends_the_same(fashion, tmp_path, monkeypatch, model, method, steps_lost):
+    """Two epochs of four steps, stopped in the seventh."""
+    model, step, steps = model if "new" in model else feint.load_model(model), Loop._step, []
+
     def train(out, seed=0):
-        return feint.train("new:cnn", *(part[:150] for part in fashion), method, epochs=3, out=out, seed=seed, **FEW)
+        images, labels = (part[:150] for part in fashion)
+        return feint.train(model, images, labels, method, epochs=2, augment=True, out=out, seed=seed, **FEW)
 
-    whole, epoch, ran = train(tmp_path / "whole"), Loop._epoch, []
-
-    def interrupted(loop, number, advance):
-        ran.append(number)
-        if ran == [1, 2]:
+    def interrupted(*arguments):
+        steps.append(step(*arguments))
+        if len(steps) == 7:
             raise KeyboardInterrupt
-        return epoch(loop, number, advance)
+        return steps[-1]
 
-    monkeypatch.setattr(Loop, "_epoch", interrupted)
+    whole = train(tmp_path / "whole")
+    monkeypatch.setattr(Loop, "_step", interrupted)
+    monkeypatch.setattr(Shelf, "is_due", True)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "parts")
     with pytest.raises(feint.InputError, match="another model, data set"):
         train(tmp_path / "parts", seed=1)
     resumed = train(tmp_path / "parts")
-    assert ran == [1, 2, 2, 3]
+    assert len(steps) == 8 + steps_lost
+    assert [move.loss for move in resumed.history] == [move.loss for move in whole.history]
     assert all(torch.equal(value, resumed.model.state_dict()[name]) for name, value in whole.model.state_dict().items())
     with pytest.raises(feint.InputError, match="holds another model"):
         train(tmp_path / "whole", seed=1)

@@ -1,9 +1,10 @@
 """Unfinished work in a safetensors file: groups of tensors, and notes as JSON."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,26 @@ from feint.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
+SECONDS_BETWEEN_CHECKPOINTS, MOST_TIME_WRITING = 5, 0.03
 Groups = dict[str, dict[str, Tensor]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shelf:
     """It gives back only what was put on it under the same `identity`."""
 
     path: Path
     identity: str
     before_writing: Callable[[], None] = lambda: None
+    _due_at: float = field(default_factory=lambda: time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS, init=False)
+
+    @property
+    def is_due(self) -> bool:
+        """Every few seconds, and more seldom where that would spend much of the time on writing."""
+        return time.monotonic() >= self._due_at
 
     def put(self, groups: Groups, notes: Mapping[str, Any]) -> None:
+        start = time.monotonic()
         tensors = {
             f"{group}/{name}": value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for group, values in groups.items()
@@ -40,6 +49,7 @@ class Shelf:
         write_whole(
             self.path, save(tensors, texts | {"format_version": str(FORMAT_VERSION), "identity": self.identity})
         )
+        self._due_at = start + max(SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - start) / MOST_TIME_WRITING)
 
     def take(self) -> tuple[Groups, dict[str, Any]] | None:
         if not self.path.exists():

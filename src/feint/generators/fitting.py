@@ -1,7 +1,6 @@
 """The one loop that fits generators and universal perturbations."""
 
 import math
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -20,7 +19,6 @@ from feint.errors import InputError
 Step = Callable[[Tensor, Tensor, float], None]
 """Learns from images and their classes, given the share of the fitting that is done."""
 Advance = Callable[[float], None]
-SECONDS_BETWEEN_CHECKPOINTS = 5
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def fit(
     Randomness comes from torch's own generators, which the caller seeds. Their state is kept on `shelf` too.
     """
     parts = learner.network, learner.optimiser, learner.memory
-    order, first, saved_at = torch.empty(0, dtype=torch.long), 0, time.monotonic()
+    order, first = torch.empty(0, dtype=torch.long), 0
     if shelf is not None and (stored := shelf.take()) is not None:
         groups, notes = stored
         restore_learning(groups, *parts)
@@ -102,10 +100,9 @@ def fit(
         rows, order = order[:batch_size], order[batch_size:]
         learner.step(jostled(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
         advance(1 / steps)
-        if shelf is not None and (number + 1 == steps or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
+        if shelf is not None and (number + 1 == steps or shelf.is_due):
             loop = {"random": generator_states(device), "loop": {"order": order}}
             shelf.put(learning_state(*parts) | loop, {"steps": number + 1})
-            saved_at = time.monotonic()
 
 
 def jostled(images: Tensor) -> Tensor:

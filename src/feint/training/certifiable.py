@@ -62,7 +62,7 @@ class AutoHKR(Transport):
         pressure = (hinge - self.alpha * slope * own).mean()
         (gradient,) = torch.autograd.grad(pressure, margins, retain_graph=True)
         rate = MARGIN_RATE * count * math.sqrt(warm_cosine(course.done))
-        course.memory["margins"] = (margins.detach() - rate * gradient).clamp_min(LEAST_MARGIN)
+        course.memory["margins"] = (margins.detach() - rate * course.agreed(gradient)).clamp_min(LEAST_MARGIN)
         return (self.alpha * transport.mean() + pressure) / (1 + self.alpha)
 
 

@@ -52,6 +52,7 @@ class Course:
     def __post_init__(self) -> None:
         self.view = Surrogate(self.classifier)
         self.forward: Callable[[Tensor], Tensor] = self.classifier
+        self.agreed: Callable[[Tensor], Tensor] = lambda value: value  # the mean over the processes
 
     @property
     def is_constrained(self) -> bool:

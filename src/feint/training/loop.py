@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from accelerate import Accelerator
@@ -37,8 +38,17 @@ class Schedule:
             raise InputError("Training needs at least 1 epoch, a batch of at least 2, and a rate above 0.")
 
 
+@dataclass(frozen=True)
+class Progress:
+    """Within an epoch. `loss` is the sum over its steps."""
+
+    steps: int = 0
+    loss: float = 0.0
+    seconds: float = 0.0
+
+
 class Loop:
-    """Each epoch's randomness follows from the seed and its number, so a resumed run ends as an unbroken one would."""
+    """Each step's randomness follows from the seed and its number, so a resumed run ends as an unbroken one would."""
 
     def __init__(self, accelerator: Accelerator, course: Course, objective: Objective, schedule: Schedule) -> None:
         self.accelerator, self.course, self.objective, self.schedule = accelerator, course, objective, schedule
@@ -52,7 +62,7 @@ class Loop:
         if course.is_constrained:
             keep_orthogonal(classifier, self.optimiser)
         self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
-        course.forward = self._forward
+        course.forward, course.agreed = self._forward, partial(accelerator.reduce, reduction="mean")
 
     @memory_kept()
     def run(self, shelf: Shelf | None, advance: Advance | None) -> None:
@@ -61,61 +71,76 @@ class Loop:
             for precise in (False, True):  # the fast path is chosen now, whether or not the run is resumed
                 course.view.scores(course.watched[0][:2], precise)
             self.objective.prepare(course)
+        progress = Progress()
         if shelf is not None and (stored := shelf.take()) is not None:
             groups, notes = stored
             restore_learning(groups, course.classifier, self.optimiser, course.memory)
             course.history = [Move(**move) for move in notes["history"]]
             course.findings = [Finding(**finding) for finding in notes["findings"]]
+            progress = Progress(**notes.get("progress", {}))
+        shelf = shelf if self.accelerator.is_main_process else None
         first = course.history[-1].epoch + 1 if course.history else 0
         if advance is not None:
             advance(max(0, first - 1) / self.schedule.epochs)
         for epoch in range(first, self.schedule.epochs + 1):
-            start = time.perf_counter()
-            loss = self._epoch(epoch, advance) if epoch else None
+            start = time.perf_counter() - progress.seconds
+            loss, progress = self._epoch(epoch, progress, shelf, advance) if epoch else None, Progress()
             # Every process must take the same decisions, so each reviews the first one's model with the same seed.
             with seeded(course.seed + epoch, device):
                 move = self.objective.review(course, epoch)
                 course.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
                 self._note(self.objective.respond(course), start)
-            if shelf is not None and self.accelerator.is_main_process:
-                state = learning_state(course.classifier, self.optimiser, course.memory)
-                shelf.put(state, {"history": course.history, "findings": course.findings})
+            if shelf is not None:
+                self._store(shelf, progress)
+
+    def _store(self, shelf: Shelf, progress: Progress) -> None:
+        course = self.course
+        notes = {"history": course.history, "findings": course.findings, "progress": progress}
+        shelf.put(learning_state(course.classifier, self.optimiser, course.memory), notes)
 
     def _note(self, move: Move | None, start: float) -> None:
         if move is not None:
             spent = time.perf_counter() - start - self.course.history[-1].seconds
             self.course.history.append(replace(move, seconds=spent))
 
-    def _epoch(self, epoch: int, advance: Advance | None) -> float:
+    def _epoch(self, epoch: int, earlier: Progress, shelf: Shelf | None, advance: Advance | None) -> float:
         course, schedule, accelerator = self.course, self.schedule, self.accelerator
-        device, seed = course.classifier.device, course.seed * 1_000_003 + epoch
+        device, start = course.classifier.device, time.perf_counter() - earlier.seconds
         pool = self.objective.images(course)
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
+        if pool is not course.pool:  # these were made by the model as it was when the epoch began
+            shelf = None
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(hash((course.seed, epoch))))
         # Equal parts, so that none is left with a single image, on which batch norm fails.
         batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
-        total = torch.zeros((), device=device)
+        total, advance = torch.tensor(earlier.loss, device=device), advance or (lambda share: None)
+        advance(earlier.steps / len(batches) / schedule.epochs)
         self._set_training(True)
-        with seeded(seed * 1009 + accelerator.process_index, device):
-            for number, rows in enumerate(batches):
-                course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
-                rows = rows[accelerator.process_index :: accelerator.num_processes]
-                x, y = pool.pixels(rows, device), pool.classes[rows].to(device)
-                loss = self.objective.loss(course, jostled(x) if schedule.augment else x, y)
-                for group in self.optimiser.param_groups:
-                    group["lr"] = schedule.rate * warm_cosine(course.done)
-                self._stepper.zero_grad()
-                accelerator.backward(loss)
-                self._stepper.step()
-                total += loss.detach()
-                if advance is not None:
-                    advance(1 / len(batches) / schedule.epochs)
+        for number in range(earlier.steps, len(batches)):
+            course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
+            rows = batches[number][accelerator.process_index :: accelerator.num_processes]
+            with seeded(hash((course.seed, epoch, number, accelerator.process_index)), device):
+                total += self._step(pool.pixels(rows, device), pool.classes[rows].to(device))
+            advance(1 / len(batches) / schedule.epochs)
+            if shelf is not None and shelf.is_due:
+                self._store(shelf, Progress(number + 1, float(total), time.perf_counter() - start))
         self._set_training(False)
         renew_weights(course.classifier)
-        if accelerator.num_processes > 1:
-            broadcast(list(course.classifier.buffers()))
-        if not math.isfinite(mean := float(accelerator.reduce(total, "mean")) / len(batches)):
+        if not math.isfinite(mean := float(total) / len(batches)):
             raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower rate.")
         return mean
+
+    def _step(self, x: Tensor, y: Tensor) -> Tensor:
+        """It leaves every process with the same state, so that the first one's checkpoint serves them all."""
+        course, schedule = self.course, self.schedule
+        loss = self.objective.loss(course, jostled(x) if schedule.augment else x, y)
+        for group in self.optimiser.param_groups:
+            group["lr"] = schedule.rate * warm_cosine(course.done)
+        self._stepper.zero_grad()
+        self.accelerator.backward(loss)
+        self._stepper.step()
+        if self.accelerator.num_processes > 1:
+            broadcast(list(course.classifier.buffers()))
+        return course.agreed(loss.detach())
 
     def _forward(self, x: Tensor) -> Tensor:
         own_choice = self.course.view.evaluator.routes.reduced and self.accelerator.mixed_precision == "no"
