@@ -69,6 +69,16 @@ def test_each_kind_of_universal_state_is_kept(cli, faulty, monkeypatch, method):
     assert [cli(*words, "out")[0] for _ in range(2)] == [130, 0] and contents("out") == contents("whole")
 
 
+def test_the_aim_of_a_universal_fit_is_kept(cli, faulty, monkeypatch):
+    words = ["universal", faulty, *COMMON, "--steps", "20", "--batch", "16", "--out"]
+    monkeypatch.setattr("feint.universals.aiming._scouted", lambda *_: 3)
+    cli(*words, "whole")
+    monkeypatch.setenv("ACCIDENT", "ctrl-c 200")
+    assert cli(*words, "out")[0] == 130
+    monkeypatch.setattr("feint.universals.aiming._scouted", lambda *_: 4)
+    assert cli(*words, "out")[0] == 0 and contents("out") == contents("whole")
+
+
 def test_a_change_is_noticed_and_never_mixed_in(cli, faulty, monkeypatch):
     arrays = dict(np.load(DATA["fashion"]))
     np.savez("data.npz", **arrays)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from toys import Counting, Wrapped, linear, size
+from toys import Counting, Wrapped, distance_to_boundary, linear, size
 
 import feint
 from feint.generators.base import Purpose
@@ -131,3 +131,14 @@ def test_only_what_reads_back_adversarial_is_saved_as_such(cli, demo_model, fash
     assert [file.parent.name == "adversarial" for file in files] == fooled.tolist()
     assert len(files) == 50 > fooled.sum() > 0 and (saved - images[rows]).abs().max() <= 0.2 + 1e-5
     assert "past eps" in cli(*words, "--norm", "l2", "--eps", 0.01, "--save-images", "--out", "fine")[1]
+
+
+@pytest.mark.parametrize("method", [SGA(steps=60), GAP(steps=100, batch=32)])
+def test_two_classes_do_not_cancel(method):
+    """On a linear model no perturbation fools both classes, and the best pushes straight towards one."""
+    model, images, labels = linear(classes=2, count=400, dtype=torch.float32)
+    distances = distance_to_boundary(model, images, labels, "linf")
+    eps = float(distances.quantile(0.4))
+    best = max(float(((distances < eps) & (labels == side)).float().mean()) for side in (0, 1))
+    found = feint.universal(model, images, None, method, eps=eps, test=images)
+    assert 0.85 * best < found.fooling_rate <= best + 1e-6 and found.perturber.purpose.target is None

@@ -9,6 +9,7 @@ from feint.generators.base import Purpose
 from feint.training.course import Course, Move
 from feint.training.objectives import Objective, mixed_loss
 from feint.universals import METHODS
+from feint.universals.aiming import fit_aimed
 
 SAMPLES = 16
 
@@ -38,7 +39,8 @@ class CatAndMouse(Objective):
     def respond(self, course: Course) -> Move:
         course.view.refresh()
         purpose = Purpose(self.generator, course.pool.shape, course.norm.name, course.eps)
-        samples = METHODS[self.generator](steps=self.steps).fit(course.view, course.pool, purpose).sample(SAMPLES)
+        method = METHODS[self.generator](steps=self.steps)
+        samples = fit_aimed(method, course.view, course.pool, purpose).sample(SAMPLES)
         course.memory["perturbations"] = torch.cat(
             [samples, course.memory.get("perturbations", samples[:0]).to(samples)]
         )

@@ -23,6 +23,7 @@ from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Pool
 from feint.generators.perturbers import Pattern, Perturber
 from feint.universals import METHODS, Method
+from feint.universals.aiming import fit_aimed
 from feint.universals.judging import Jury, Verdict
 
 
@@ -80,7 +81,7 @@ def fit_universal(
         model.require_class(pool.pixels(slice(2), classifier.device), target or 0)
         model.prepare_for_fitting()
         purpose = Purpose(method.name, pool.shape, threat.norm.name, threat.eps or 0, target)
-        fitted = method.fit(model, pool, purpose, advance, shelf)
+        fitted = fit_aimed(method, model, pool, purpose, advance, shelf)
         judged = fitted if fitted.is_per_image else method.best_sample(model, pool, fitted)
     return Universal(judged, None if isinstance(fitted, Pattern) else fitted, len(pool))
 

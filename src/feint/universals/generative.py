@@ -79,8 +79,12 @@ class GAP(Generative):
     source: Literal["noise", "image"] = setting("noise", "one perturbation for all, or one for each image")
     reach: float = setting(5.0, "the cross-entropy at which an image is left alone")
 
+    @property
+    def is_per_image(self) -> bool:
+        return self.source == "image"
+
     def network(self, purpose: Purpose) -> Perturber:
-        return GapNetwork(purpose) if self.source == "noise" else GapPerImage(purpose)
+        return GapPerImage(purpose) if self.is_per_image else GapNetwork(purpose)
 
     def loss(self, logits: Tensor, goal: Goal) -> Tensor:
         return unfooled(cross_entropy(logits, goal), self.reach)

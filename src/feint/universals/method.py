@@ -16,6 +16,7 @@ from feint.generators.fitting import Advance, Learner, Pool, fit
 from feint.generators.perturbers import Pattern, Perturber
 
 CANDIDATES, TRIAL_IMAGES = 8, 16  # the latter in batches
+AIM = "aim"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,11 @@ class Method(Settings):
     steps: int = setting(1000, "batches to learn from", least=1)
     batch: int = setting(0, "images per batch; 0 takes from 8 to 64, by their size")
     smoothing: float = setting(0.2, "the width of the smoothed backward pass at first; it fades to 0")
+    scouting: float = setting(0.33, "further steps at most, as a share, to find a class to aim at; 0 aims at none")
+
+    @property
+    def is_per_image(self) -> bool:
+        return False
 
     def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
         """Its network is the Perturber that is to be fitted."""
@@ -33,6 +39,8 @@ class Method(Settings):
     ) -> Perturber:
         with torch.enable_grad():
             learner = self.begin(model, purpose)
+            if purpose.target is not None:
+                learner.memory[AIM] = torch.tensor(purpose.target)
             fit(learner, pool, self.steps, self._batch_size(pool), model.classifier.device, advance, shelf)
         return cast(Perturber, learner.network.eval().requires_grad_(False))
 
@@ -41,11 +49,15 @@ class Method(Settings):
         samples = perturber.sample(CANDIDATES)
         if (samples == samples[0]).all():
             return Pattern(perturber.purpose, samples[0].clone())
-        rows = torch.randperm(len(pool))[: TRIAL_IMAGES * self._batch_size(pool)]
-        images = pool.pixels(rows, samples.device)
-        goal = Goal.plain(pool.classes[rows].to(samples.device), perturber.purpose.target)
+        images, classes = self.trial(pool, samples.device)
+        goal = Goal.plain(classes, perturber.purpose.target)
         fooled = [int(goal.reached(model.scores((images + delta).clamp_(0, 1))).sum()) for delta in samples]
         return Pattern(perturber.purpose, samples[fooled.index(max(fooled))].clone())
+
+    def trial(self, pool: Pool, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Some images to compare perturbations on, and their classes."""
+        rows = torch.randperm(len(pool))[: TRIAL_IMAGES * self._batch_size(pool)]
+        return pool.pixels(rows, device), pool.classes[rows].to(device)
 
     def width(self, done: float) -> float:
         return self.smoothing * (1 - done / 0.7) if done < 0.65 else 0.0
