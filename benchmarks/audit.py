@@ -14,7 +14,12 @@ from torch import Tensor, nn
 
 import feint
 
-TUNED_ON = [("fashion_vgg_linf", "linf", "0.1", 200), ("fashion_vgg_linf", "l2", "1.0", 200)]
+TUNED_ON = [
+    ("fashion_vgg_linf", "linf", "0.1", 200),
+    ("fashion_vgg_linf", "l2", "1.0", 200),
+    ("fashion_vit_linf", "l2", "1.0", 150),
+    ("fashion_tanh_linf", "linf", "0.1", 150),
+]
 HELD_OUT = [
     ("fashion_strided_linf", "linf", "0.1", 200),
     ("fashion_strided_linf", "l2", "1.0", 200),

@@ -52,7 +52,7 @@ class Materials:
             batches = list(data.batches(data.indices[rows]))
             x, y = torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches])
         else:
-            model = robust_models.load(name) if name in robust_models.RECIPES else self.zoo.load_model(name)
+            model = robust_models.load(name) if name in robust_models.NETWORKS else self.zoo.load_model(name)
             dataset = name.split("_")[0]
             x, y = (
                 self.fashion_images("t10k", rows.stop)

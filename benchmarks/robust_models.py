@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+import feint
+
 WEIGHTS = Path(__file__).parent / "heldout"
 
 
@@ -51,16 +53,44 @@ def cifar_preact() -> nn.Module:
     )  # fmt: skip
 
 
+class VisionTransformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.patches, self.places = nn.Conv2d(1, 32, 7, 7), nn.Parameter(0.1 * torch.randn(16, 32))
+        self.encoder, self.head = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), nn.Linear(32, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.encoder(self.patches(x).flatten(2).mT + self.places).mean(1))
+
+
+class SteepTanh(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.tanh(6 * x)
+
+
+def saturating() -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 128), SteepTanh(), nn.Linear(128, 64), SteepTanh(), nn.Linear(64, 10)
+    )
+
+
 # name: network, norm and eps of training, epochs, leading images kept out of training
 RECIPES = {
     "fashion_vgg_linf": (fashion_vgg, "linf", 0.1, 15, 0),
     "fashion_strided_linf": (fashion_strided, "linf", 0.1, 5, 0),
     "cifar10_preact_l2": (cifar_preact, "l2", 0.5, 50, 1000),
 }
+# Trained on one-step attacks by feint, at linf 0.1. name: network, method, epochs, leading images
+QUICK_RECIPES = {
+    "fashion_vit_linf": (VisionTransformer, "fast", 3, 15_000),
+    "fashion_tanh_linf": (saturating, "fgsm", 4, 30_000),
+}
+NETWORKS = {name: recipe[0] for name, recipe in (RECIPES | QUICK_RECIPES).items()}
 
 
 def load(name: str) -> nn.Module:
-    model = RECIPES[name][0]()
+    model = NETWORKS[name]()
     model.load_state_dict(load_file(WEIGHTS / f"{name}.safetensors"))
     return model.eval()
 
@@ -80,12 +110,10 @@ def perturb(model: nn.Module, x: Tensor, y: Tensor, norm: str, eps: float, steps
     return x + delta
 
 
-def train(name: str, data: Path) -> None:
+def train(name: str, x: Tensor, y: Tensor) -> nn.Module:
     build, norm, eps, epochs, held_back = RECIPES[name]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    arrays = np.load(data)
-    x = torch.from_numpy(arrays["x"][held_back:]).permute(0, 3, 1, 2).to(device) / 255
-    y = torch.from_numpy(arrays["y"][held_back:]).long().to(device)
+    x, y = x[held_back:].to(device), y[held_back:].to(device)
     torch.manual_seed(0)
     model = build().to(device)
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
@@ -98,13 +126,24 @@ def train(name: str, data: Path) -> None:
             loss.backward()
             optimiser.step()
             schedule.step()
-    weights = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
-    save_file(weights, WEIGHTS / f"{name}.safetensors")
+    return model
+
+
+def train_quickly(name: str, x: Tensor, y: Tensor) -> nn.Module:
+    build, method, epochs, count = QUICK_RECIPES[name]
+    torch.manual_seed(0)
+    return feint.train(
+        build(), x[:count], y[:count], method, eps=0.1, epochs=epochs, rate=3e-3, holdout=0.001
+    ).model.model
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=RECIPES)
+    parser.add_argument("name", choices=NETWORKS)
     parser.add_argument("data", type=Path, help=".npz with uint8 NHWC `x` and `y`")
     arguments = parser.parse_args()
-    train(arguments.name, arguments.data)
+    arrays = np.load(arguments.data)
+    images, labels = torch.from_numpy(arrays["x"]).permute(0, 3, 1, 2) / 255, torch.from_numpy(arrays["y"]).long()
+    trained = (train if arguments.name in RECIPES else train_quickly)(arguments.name, images, labels)
+    weights = {key: value.cpu().contiguous() for key, value in trained.state_dict().items()}
+    save_file(weights, WEIGHTS / f"{arguments.name}.safetensors")

@@ -31,6 +31,28 @@ def test_smoothing_sees_through_a_dead_unit():
     assert feint.audit(*problem, eps=0.1).found_by == ["smoothed opening"]
 
 
+def test_smoothing_sees_through_a_saturated_unit():
+    """The same, with a tanh that is flat at the image."""
+    hidden, head = nn.Linear(100, 2), nn.Linear(2, 2)
+    with torch.no_grad():
+        hidden.weight.copy_(torch.stack([200 * torch.ones(100), -torch.ones(100)]) / 100)
+        hidden.bias.copy_(torch.tensor([-118.0, 0.5]))
+        head.weight.copy_(torch.tensor([[0.0, 0.0], [10.0, 1.0]]))
+        head.bias.copy_(torch.tensor([0.0, 0.0]))
+    problem = nn.Sequential(nn.Flatten(), hidden, nn.Tanh(), head), torch.full((1, 1, 10, 10), 0.5), [0]
+    assert feint.attack(*problem, "apgd", eps=0.1).status == ["survived"]
+    assert feint.audit(*problem, eps=0.1).found_by == ["smoothed opening"]
+
+
+def test_a_run_that_gathers_speed_is_followed_up():
+    """The margin is flat at the image, and reaches 0 only along one axis, which short runs find only in part."""
+    scales = torch.full((100,), 0.45).index_fill(0, torch.tensor(0), 1.02)
+    model = Wrapped(nn.Flatten(), after=lambda x: (scales * ((x - 0.5) / 0.3).square()).sum(1) ** 6 - 1)
+    images = 0.5 + 1e-3 * torch.randn(20, 1, 10, 10)
+    assert feint.audit(model, images, [0] * 20, norm="l2", eps=0.3, effort="quick").robust_accuracy > 0.5
+    assert feint.audit(model, images, [0] * 20, norm="l2", eps=0.3).robust_accuracy < 0.2
+
+
 def test_more_effort_keeps_every_example_and_beats_the_single_attacks(demo_model, fashion):
     problem = demo_model, fashion[0][:24], fashion[1][:24]
     quick, standard, thorough = (feint.audit(*problem, eps=0.03, effort=e) for e in ("quick", "standard", "thorough"))

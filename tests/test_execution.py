@@ -123,6 +123,15 @@ def test_every_form_of_relu_is_smoothed_backwards_only(relu):
     assert torch.equal(gradient[1], (x[1] > 0).float())
 
 
+@pytest.mark.parametrize("unit", [nn.Tanh(), nn.Sigmoid(), torch.Tensor.tanh_, torch.ops.aten.sigmoid.default])
+def test_a_saturating_unit_gets_a_wider_derivative_of_the_same_area(unit):
+    x = torch.linspace(-200, 200, 4001, dtype=torch.float64).repeat(2, 1).requires_grad_()
+    y, _ = run_on_path(Wrapped(nn.Identity(), after=unit), x, Path(), torch.tensor([0.1, 0.0]))
+    (gradient,), (exact,) = (torch.autograd.grad(values.sum(), x) for values in (y, unit(x.clone())))
+    assert torch.equal(y, unit(x.clone())) and torch.allclose(gradient[1], exact[1])
+    assert torch.allclose(gradient.sum(1), exact.sum(1)) and gradient[0, 2300] > 1e6 * exact[0, 2300]
+
+
 @pytest.mark.parametrize(
     "pool", [nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1, ceil_mode=True), lambda x: torch.max_pool2d(x, 2)]
 )

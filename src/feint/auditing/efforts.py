@@ -25,7 +25,8 @@ class Round:
     """Gradient runs from random starts, with an entry for each terrain.
 
     On an image where longer runs have kept gaining, rivals with less margin left than `trend` times
-    that gain take part too.
+    that gain take part too. Where short runs gained more than their first gradient promised, as they
+    do in a transformer, the shortfall says little, and the closest `surging` rivals take part whatever it is.
     """
 
     steps: int
@@ -33,6 +34,7 @@ class Round:
     curved: Entry
     rugged: Entry
     trend: float = 0.0
+    surging: int = 0
     precise: bool = False
     jitter: bool = False
 
@@ -60,7 +62,7 @@ QUICK: Plan = (
 )
 STANDARD: Plan = (
     *QUICK,
-    Round(12, Entry(0.2, (0.05,)), Entry(0.5, (0.3,)), Entry(0.5, (0.6,), 1)),
+    Round(12, Entry(0.2, (0.05,)), Entry(0.5, (0.3,)), Entry(0.5, (0.6,), 1), surging=4),
     Round(25, Entry(0.04, (0.0, 0.3)), Entry(0.2, (0.0, 0.15)), Entry(0.2, (0.6, 0.3, 1.0)), trend=2),
     Round(
         40,
@@ -84,7 +86,7 @@ STANDARD: Plan = (
 )
 THOROUGH: Plan = (
     *STANDARD,
-    Round(20, Entry(1.5, (0.1, 0.6), 3), Entry(2.0, (0.15, 0.6), 5), Entry(4.0, (0.6, 0.3), 9)),
+    Round(20, Entry(1.5, (0.1, 0.6), 3), Entry(2.0, (0.15, 0.6), 5), Entry(4.0, (0.6, 0.3), 9), surging=9),
     Round(60, Entry(0.2, _MIXED, 1), Entry(0.3, _MIXED, 1), Entry(0.4, _MIXED, 1)),
     Queries(1000, 0.0),
     Round(40, Entry(0.03, 4 * _MIXED), Entry(0.06, 2 * _MIXED), Entry(0.1, 12 * _MIXED), precise=True),

@@ -16,6 +16,7 @@ from feint.core.rows import places, where_true
 from feint.core.run import Run
 
 RIVALS = 9
+SURGE = 1.25  # a short run that gains this many times what its first gradient promised was still gathering speed
 SQUARE, SPARSE = "square search", "sparse search"
 FLAT, CURVED, RUGGED = range(3)
 
@@ -60,6 +61,7 @@ class Portfolio:
         state.leads[:, 0] = summit.lead
         state.start, state.early = margin(logits, run.goal), summit.lead
         state.gradient_margin, state.promise, state.agreement = summit.lead, summit.promise, summit.agreement
+        state.surges = summit.lead - state.start > SURGE * summit.promise
         state.square_margin = torch.full_like(state.start, -torch.inf)
 
     def _try_smoothing(self) -> None:
@@ -71,6 +73,7 @@ class Portfolio:
         is_rugged = (smoothed >= 1.05 * plain) | (state.agreement < 0.6)
         is_curved = (smoothed >= 0.99 * plain) | (state.agreement < 0.82)
         state.terrain = torch.where(is_rugged, RUGGED, torch.where(is_curved, CURVED, FLAT))
+        state.surges &= smoothed < 1.05 * plain  # or it came from units switching on, which smoothing foresees
         state.leads[:, 0] = torch.maximum(state.leads[:, 0], lead)
         state.gradient_margin = torch.maximum(state.gradient_margin, lead)
 
@@ -89,7 +92,8 @@ class Portfolio:
 
         shortfall = -state.leads / (state.leads - state.clean).clamp_min(1e-30)
         chosen = shortfall < by_terrain([[entry.reach] for entry in entries])
-        chosen |= places(-state.leads) < by_terrain([[entry.favourites] for entry in entries])
+        favourites = by_terrain([entry.favourites for entry in entries]).maximum(round_.surging * state.surges)
+        chosen |= places(-state.leads) < favourites[:, None]
         best = state.leads.amax(1)
         gain = best - state.early
         is_slow = (gain > 0.04 * (best - state.start) + self.run.error) & (state.terrain != FLAT)
@@ -118,6 +122,8 @@ class Portfolio:
         smoothed = widths[rows, variants] >= 0.3
         if round_:
             self._reconsider(rows, summit.lead, smoothed)
+        else:
+            state.surges[rows[summit.lead - state.clean[rows, columns] > SURGE * summit.promise]] = True
         self._note(rows, summit)
         state.leads.view(-1).scatter_reduce_(0, rows * chosen.shape[1] + columns, summit.lead, "amax")
         state.gradient_margin = state.gradient_margin.scatter_reduce(0, rows, summit.lead, "amax")

@@ -36,7 +36,6 @@ class Anatomy(calls.Interceptor):
         self.blockers: set[str] = set()  # calls that cut the gradient to the image
         self.entry: Tensor | None = None  # what the first layer was given
         self.activations = 0  # values computed per image
-        self.kinked = False  # has units whose derivative can be smoothed
         self.squash: tuple[str, Tensor] | None = None  # the last softmax or sigmoid, and its result
         self._count = count
         self._kept = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
@@ -67,7 +66,6 @@ class Anatomy(calls.Interceptor):
             self._outputs[id(inputs[0])][1].norm = BatchNorm.of_call(function, args, kwargs)
         elif name in calls.SQUASHES:
             self.squash = name, result
-        self.kinked |= name.rstrip("_") in calls.KINKS
         return result
 
     def _note_layer(self, function: Callable[..., Tensor], args: Arguments, result: Tensor) -> None:

@@ -19,7 +19,8 @@ SQUASHES = frozenset({"softmax", "log_softmax", "sigmoid"})
 ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "floor_divide", "floordiv"})
 DETACHMENTS = frozenset({"detach", "data"})
 RECTIFIERS = frozenset({"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min"})
-KINKS = RECTIFIERS | {"max_pool2d"}
+SATURATIONS = {"sigmoid": 1.0, "tanh": 2.0}  # but for a constant, each is gain * sigmoid(gain * x)
+KINKS = RECTIFIERS | {"max_pool2d", *SATURATIONS}
 
 
 class CallError(RuntimeError):

@@ -2,7 +2,8 @@
 
 A ReLU that is off at the image passes no gradient, although a perturbation of size eps may well
 switch it on. Here its derivative is sigmoid(x / (width * the layer's root mean square for that
-image)), and max-pooling hands the share `width` of its gradient evenly to its whole window.
+image)), and max-pooling hands the share `width` of its gradient evenly to its whole window. A saturated
+tanh or sigmoid is as blind as a dead ReLU, so its derivative is widened by the same amount.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.core.execution.calls import Arguments, Keywords, argument
+from feint.core.execution.calls import SATURATIONS, Arguments, Keywords, argument
 from feint.core.rows import per_row
 
 
@@ -22,9 +23,25 @@ def smoothed(name: str, function: Callable[..., Any], args: Arguments, kwargs: K
         if name == "max_pool2d":
             if x.dim() == 4 and argument(args, kwargs, 4, "dilation", 1) in (1, (1, 1), [1, 1]):
                 return _SoftPool.apply(x, width, args[1:], kwargs)
-        elif (shape := _rectifier(name.rstrip("_"), args, kwargs)) is not None:
-            return _SoftRectifier.apply(x, width, lambda value: function(value, *args[1:], **kwargs), *shape)
+        elif (gate := _gate(name.rstrip("_"), args, kwargs, width)) is not None:
+            return _Gated.apply(x, gate, lambda value: function(value, *args[1:], **kwargs))
     return function(*args, **kwargs)
+
+
+def _gate(name: str, args: Arguments, kwargs: Keywords, width: Tensor) -> Tensor | None:
+    """The smoothed derivative of a call that works on each value alone."""
+    x = args[0].detach()
+    if (gain := SATURATIONS.get(name)) is not None:
+        sharpness = (_sharpness(x, width) ** -2 + gain**-2).rsqrt_()
+        gate = (x * sharpness).sigmoid_()
+        return gate.mul_(1 - gate).mul_(gain * sharpness)
+    if (shape := _rectifier(name, args, kwargs)) is None:
+        return None
+    (slope, ceiling), sharpness = shape, _sharpness(x, width)
+    gate = (x * sharpness).sigmoid_()
+    if ceiling is not None:
+        gate *= (ceiling - x).mul_(sharpness).sigmoid_()
+    return gate.mul_(1 - slope).add_(slope) if slope else gate
 
 
 def _rectifier(name: str, args: Arguments, kwargs: Keywords) -> tuple[float, float | None] | None:
@@ -50,16 +67,10 @@ def _sharpness(x: Tensor, width: Tensor) -> Tensor:
     return per_row(spread.reciprocal_().clamp_(max=min(1e20, torch.finfo(x.dtype).max)).to(x.dtype), x)
 
 
-class _SoftRectifier(torch.autograd.Function):
+class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, width: Tensor, call: Callable[[Tensor], Tensor], slope: float, ceiling: float | None
-    ) -> Tensor:
-        sharpness = _sharpness(x, width)
-        gate = (x * sharpness).sigmoid_()
-        if ceiling is not None:
-            gate *= (ceiling - x).mul_(sharpness).sigmoid_()
-        ctx.save_for_backward(gate.mul_(1 - slope).add_(slope) if slope else gate)
+    def forward(ctx: Any, x: Tensor, gate: Tensor, call: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(gate)
         result = call(x)
         if result is x:
             ctx.mark_dirty(x)
@@ -67,7 +78,7 @@ class _SoftRectifier(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * gradient, None, None, None, None
+        return ctx.saved_tensors[0] * gradient, None, None
 
 
 class _SoftPool(torch.autograd.Function):
