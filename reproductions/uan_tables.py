@@ -33,7 +33,8 @@ for name, model in models.items():
     half, names = len(x) // 2, [label.split(",")[0] for label in model.class_names or ()]
     target = names.index(arguments.target) if arguments.target in names else int(arguments.target)
     for kind, aim in ((UAN, None), (UAN, target), (GAP, None), (NAG, None)):
-        method, transfer = kind(steps=arguments.steps), models if (kind, aim) == (UAN, None) else {}
+        method = kind(steps=arguments.steps, scouting=0)  # the papers aim at no class
+        transfer = models if (kind, aim) == (UAN, None) else {}
         found = feint.universal(model, x[:half], None, method, target=aim, test=(x[half:], y[half:]), transfer=transfer)
         own, *others = found.verdicts
         accuracies = [f"{v.clean_accuracy:.1%} → {v.perturbed.accuracy:.1%}" for v in (own, *others)]

@@ -18,28 +18,19 @@ def test_the_curve_of_a_linear_model_is_exact(norm):
     assert sum(stage.passes for stage in result.stages) == result.forward_passes + result.backward_passes - 206
 
 
-def test_smoothing_sees_through_a_dead_unit():
-    """Class 1 wins only once a unit that is off at the image comes on, and the true gradient points away."""
+@pytest.mark.parametrize(
+    ("unit", "gain", "offsets", "weight", "lead"),
+    [(nn.ReLU(), 1, [-0.59, 1.0], 1000.0, 2.0), (nn.Tanh(), 200, [-118.0, 0.5], 10.0, 0.0)],
+)
+def test_smoothing_sees_through_a_dead_or_saturated_unit(unit, gain, offsets, weight, lead):
+    """Class 1 wins only once a unit that is flat at the image comes on, and the true gradient points away."""
     hidden, head = nn.Linear(100, 2), nn.Linear(2, 2)
     with torch.no_grad():
-        hidden.weight.copy_(torch.stack([torch.ones(100), -torch.ones(100)]) / 100)
-        hidden.bias.copy_(torch.tensor([-0.59, 1.0]))
-        head.weight.copy_(torch.tensor([[0.0, 0.0], [1000.0, 1.0]]))
-        head.bias.copy_(torch.tensor([2.0, 0.0]))
-    problem = nn.Sequential(nn.Flatten(), hidden, nn.ReLU(), head), torch.full((1, 1, 10, 10), 0.5), [0]
-    assert feint.attack(*problem, "apgd", eps=0.1).status == ["survived"]
-    assert feint.audit(*problem, eps=0.1).found_by == ["smoothed opening"]
-
-
-def test_smoothing_sees_through_a_saturated_unit():
-    """The same, with a tanh that is flat at the image."""
-    hidden, head = nn.Linear(100, 2), nn.Linear(2, 2)
-    with torch.no_grad():
-        hidden.weight.copy_(torch.stack([200 * torch.ones(100), -torch.ones(100)]) / 100)
-        hidden.bias.copy_(torch.tensor([-118.0, 0.5]))
-        head.weight.copy_(torch.tensor([[0.0, 0.0], [10.0, 1.0]]))
-        head.bias.copy_(torch.tensor([0.0, 0.0]))
-    problem = nn.Sequential(nn.Flatten(), hidden, nn.Tanh(), head), torch.full((1, 1, 10, 10), 0.5), [0]
+        hidden.weight.copy_(torch.stack([gain * torch.ones(100), -torch.ones(100)]) / 100)
+        hidden.bias.copy_(torch.tensor(offsets))
+        head.weight.copy_(torch.tensor([[0.0, 0.0], [weight, 1.0]]))
+        head.bias.copy_(torch.tensor([lead, 0.0]))
+    problem = nn.Sequential(nn.Flatten(), hidden, unit, head), torch.full((1, 1, 10, 10), 0.5), [0]
     assert feint.attack(*problem, "apgd", eps=0.1).status == ["survived"]
     assert feint.audit(*problem, eps=0.1).found_by == ["smoothed opening"]
 
