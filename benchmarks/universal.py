@@ -1,6 +1,6 @@
-"""Universal perturbations at linf 10/255, with default settings, judged on images that they were not fitted on.
+"""Universal perturbations at linf 10/255, judged on images that they were not fitted on.
 
-python benchmarks/universal.py SHARED [--only TEXT]
+python benchmarks/universal.py SHARED [--only TEXT] [--scouting 0]
 """
 
 from common import Materials, parser, row, timed
@@ -14,6 +14,7 @@ CASES += [(CIFAR, "uan", 0), (RESNET, "sga", None), (RESNET, "uan", None), (INCE
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--only", nargs="+", default=[""], help="the cases whose 'MODEL METHOD' has one of these")
+    options.add_argument("--scouting", type=float, default=feint.universals.SGA().scouting)
     arguments = options.parse_args()
     materials = Materials(arguments)
     row("Model", "Method", "Fooled", "By noise", "Clean accuracy", "Perturbed", "On target", "Seconds", header=True)
@@ -21,7 +22,8 @@ if __name__ == "__main__":
         if any(text in f"{name} {method}" for text in arguments.only):
             fitting, judging = ((5000, 1000), (1000, 0)) if name == CIFAR else ((500, 0), (500, 500))
             (model, x, y), test = materials.problem(name, *fitting), materials.problem(name, *judging)[1:]
-            found, seconds = timed(feint.universal, model, x, y, method, eps=10 / 255, target=target, test=test)
+            chosen = feint.universals.METHODS[method](scouting=arguments.scouting)
+            found, seconds = timed(feint.universal, model, x, y, chosen, eps=10 / 255, target=target, test=test)
             assert found.perturbation.abs().max() <= 10 / 255 + 1e-8
             verdict = found.verdicts[0]
             shares = found.fooling_rate, verdict.noise.fooling_rate, verdict.clean_accuracy, verdict.perturbed.accuracy
