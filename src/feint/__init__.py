@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from feint.comparing.compare import compare
     from feint.comparing.leak import leak
     from feint.core.attack import Attack
-    from feint.core.classifier import Classifier, Geometry
+    from feint.core.classifier import Classifier
     from feint.core.findings import Finding
+    from feint.core.geometry import Geometry
     from feint.core.norms import Norm
     from feint.core.result import Result, Status
     from feint.core.run import Run
@@ -67,7 +68,8 @@ _HOMES = {
     "comparing.compare": ["compare"],
     "core.attack": ["Attack"],
     "core.settings": ["setting"],
-    "core.classifier": ["Classifier", "Geometry"],
+    "core.classifier": ["Classifier"],
+    "core.geometry": ["Geometry"],
     "core.findings": ["Finding"],
     "core.norms": ["Norm"],
     "core.result": ["Result", "Status"],

@@ -38,6 +38,7 @@ def classifier(request: Request, model: str) -> Classifier:
         request,
         model,
         weights=request.weights,
+        weights_key=request.weights_key,
         mean=options.numbers(request.mean, "--mean"),
         std=options.numbers(request.std, "--std"),
         size=options.height_and_width(request.size),

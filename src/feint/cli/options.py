@@ -46,6 +46,9 @@ Limit = Annotated[int | None, Option(help="Use a seeded sample of this many imag
 Seed = Annotated[int, Option(help="For the sample and the attacks.", min=0, max=2**32 - 1, metavar="INTEGER")]
 Root = Annotated[Path | None, Option(metavar="DIR", help="Where a data set given by name is kept.")]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A state dict or .safetensors file for the model.")]
+WeightsKey = Annotated[
+    str | None, Option(metavar="KEY", help="Which state dict to take from a checkpoint that holds several.")
+]
 Mean = Annotated[str | None, Option(help="The model's normalisation, as 0.485,0.456,0.406.")]
 Std = Annotated[str | None, Option(help="Goes with --mean.")]
 Size = Annotated[str | None, Option(help="Resize images to this, as 224 or HEIGHTxWIDTH.")]

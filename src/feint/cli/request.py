@@ -11,7 +11,7 @@ import typer
 from feint.cli import options
 
 READING = "limit", "seed", "root", "device"
-LOADING = "out", *READING, "weights", "mean", "std", "size", "classes"
+LOADING = "out", *READING, "weights", "weights_key", "mean", "std", "size", "classes"
 JUDGING = *LOADING, "batch_size", "allow_chance"
 SEARCHING = "norm", "eps", "queries", "access", *JUDGING, "precision", "workers", "ray_address"
 
@@ -38,6 +38,7 @@ class Request:
     seed: options.Seed = 0
     root: options.Root = None
     weights: options.Weights = None
+    weights_key: options.WeightsKey = None
     mean: options.Mean = None
     std: options.Std = None
     size: options.Size = None

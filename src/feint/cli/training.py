@@ -13,8 +13,9 @@ from feint.cli.ending import conclude
 from feint.cli.progress import advancing
 from feint.cli.request import Request
 from feint.core.batch import Batch
-from feint.core.classifier import Classifier, Geometry, Precision, choose_device
+from feint.core.classifier import Classifier, Precision, choose_device
 from feint.core.execution.memory import bound_kernel_caches
+from feint.core.geometry import Geometry
 from feint.core.result import Result
 from feint.core.shelf import CHECKPOINT
 from feint.errors import InputError

@@ -3,38 +3,18 @@
 import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from feint.core.access import Access, ArrayModel, checked_access, least
+from feint.core.findings import Finding
+from feint.core.geometry import Geometry
 from feint.errors import InputError, first_line
 
 Precision = Literal["auto", "full"]
 Model = nn.Module | Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """How an image file becomes the model's input: resized to `resize`, then cropped to `size` at the centre.
-
-    An integer `resize` is the length of the shorter side; a pair is (height, width).
-    """
-
-    channels: int
-    size: tuple[int, int]
-    resize: int | tuple[int, int]
-    interpolation: str = "bilinear"
-
-    def plan(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The size to resize an image to, and the crop's top left corner, as torchvision computes them."""
-        if isinstance(self.resize, int):
-            height, width = (int(self.resize * side / min(height, width)) for side in (height, width))
-        else:
-            height, width = self.resize
-        return (height, width), (round((height - self.size[0]) / 2), round((width - self.size[1]) / 2))
 
 
 class Classifier(nn.Module):
@@ -76,11 +56,12 @@ class Classifier(nn.Module):
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
         self.model = model
-        self.training = model.training
+        self.training = getattr(model, "training", False)  # a frozen TorchScript module has no mode
         self.opaque: bool = isinstance(model, ArrayModel) or (isinstance(model, Classifier) and model.opaque)
         inner = model.access if isinstance(model, Classifier) else "scores" if self.opaque else "gradients"
         self.access: Access = least(checked_access(access), inner)
         self.hub: str | None = None  # the MODEL that can build this architecture again without a download
+        self.findings: list[Finding] = []  # what the loader had to decide; every result repeats it
         self.class_names = None if class_names is None else list(class_names)
         self.geometry, self.precision, self.batch_size = geometry, precision, batch_size
         for name, values in (("mean", mean), ("std", std)):

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from feint.core.batch import as_pixels
-from feint.core.classifier import Geometry
+from feint.core.geometry import Geometry
 from feint.errors import InputError, first_line
 from feint.io import limits
 from feint.io.folders import file_loaders

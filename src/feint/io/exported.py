@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 
-from feint.core.classifier import Geometry, scores_in
+from feint.core.classifier import scores_in
+from feint.core.geometry import Geometry
 from feint.errors import InputError, first_line
 from feint.io.checkpoints import tensors_only
 

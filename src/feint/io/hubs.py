@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from feint.core.classifier import Classifier, Geometry
+from feint.core.classifier import Classifier
+from feint.core.geometry import Geometry
 from feint.errors import InputError
 from feint.io.checkpoints import put_weights, read_weights
 from feint.io.classes import imagenet_names

@@ -9,8 +9,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from feint.core.classifier import Geometry
 from feint.core.files import drafted
+from feint.core.geometry import Geometry
 from feint.errors import first_line
 from feint.io import limits
 

@@ -1,4 +1,4 @@
-"""How large an input may be. docs/models-and-data.md states each limit."""
+"""How large an input may be. docs/data.md states each limit."""
 
 from pathlib import Path
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from feint import demo
 from feint.core.access import Access, checked_access, least
-from feint.core.classifier import Classifier, Geometry, Precision, as_classifier, choose_device
+from feint.core.classifier import Classifier, Precision, as_classifier, choose_device
+from feint.core.geometry import Geometry
 from feint.errors import InputError, first_line
 from feint.io import hubs
 from feint.io.checkpoints import put_weights, read_weights, tensors_only
@@ -26,6 +27,7 @@ def load_model(
     spec: str | Path,
     *,
     weights: str | Path | None = None,
+    weights_key: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     size: tuple[int, int] | None = None,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feint.core.classifier import Geometry
+from feint.core.geometry import Geometry
 from feint.errors import InputError
 from feint.io.extras import require_extra
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from feint.core.classifier import Geometry
+from feint.core.geometry import Geometry
 
 Loader = Callable[[Geometry | None, int | None], Tensor]
 """Gives one image (C, H, W) for a model's geometry and number of channels. May run in another thread."""

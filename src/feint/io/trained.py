@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel, ValidationError
 
-from feint.core.classifier import Classifier, Geometry
+from feint.core.classifier import Classifier
+from feint.core.geometry import Geometry
 from feint.errors import InputError
 from feint.io import hubs
 from feint.io.checkpoints import put_weights, read_weights

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from feint.core.classifier import Classifier, Geometry
+from feint.core.classifier import Classifier
 from feint.core.files import write_whole
 from feint.core.findings import Finding
+from feint.core.geometry import Geometry
 from feint.errors import InputError, first_line
 from feint.networks import Network
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feint.core.classifier import Classifier
 from feint.core.execution.memory import memory_kept
@@ -16,12 +16,11 @@ def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
 
     Without a seed, noise comes from the generator of the enclosing block.
     """
-    # Flags are set directly: `train()` may be overridden with side effects, and exported models forbid it.
-    modes = [(module, module.training) for module in classifier.modules()]
+    modes = [(module, module.training) for module in classifier.modules() if hasattr(module, "training")]
     device = classifier.device
     try:
-        for module, _ in modes:
-            module.training = False
+        if any(training for _, training in modes):
+            set_mode(classifier, False)
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -32,7 +31,18 @@ def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
             yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                set_mode(module, training)
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """By `train()`, in which a model may clear a cache or merge weights."""
+    try:
+        module.train(training)
+    except NotImplementedError:  # an exported graph forbids it, and ignores the flag
+        module.training = training
+        for child in module.children():
+            set_mode(child, training)
 
 
 @contextmanager
