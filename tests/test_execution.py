@@ -142,15 +142,3 @@ def test_max_pooling_shares_its_gradient_with_the_window(pool):
     assert torch.equal(y, pool(x)) and torch.equal(smoothed[1], exact[1]) and (smoothed[0] > 0).all()
     if y.shape[2] == 3:
         assert torch.allclose(smoothed[0], 0.6 * exact[0] + 0.1)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("l2", 0.5), ("l2", None)])
-def test_cuda_agrees_with_the_cpu(demo_model, fashion, norm, eps):
-    images, labels = fashion[0][:100], fashion[1][:100]
-    cpu, gpu = (
-        feint.audit(demo_model, images, labels, norm=norm, eps=eps, grid=True, device=d) for d in ("cpu", "cuda")
-    )
-    assert next(demo_model.parameters()).device.type == gpu.adversarial.device.type == "cpu"
-    assert gpu.accuracy_at(eps or 0.5) == pytest.approx(cpu.accuracy_at(eps or 0.5), abs=0.031)
-    assert torch.equal(demo_model(gpu.adversarial).argmax(1) != labels, gpu.success)

@@ -9,6 +9,10 @@ class ModelError(InputError, RuntimeError):
     """The model cannot run on the images that it was given."""
 
 
+class ModelExit(ModelError):
+    """The user's code called sys.exit(). Left alone, that would end a run with the status of a passed gate."""
+
+
 def first_line(error: BaseException) -> str:
     """What another library said, short enough to quote inside a sentence."""
     lines = str(error).strip().splitlines()

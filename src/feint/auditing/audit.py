@@ -84,6 +84,7 @@ class Audit(Attack):
                 f"Search without gradients broke {by_square} of the images that gradients had left standing, "
                 "so this model's gradients mislead.",
                 "Images on which it kept ahead got more queries; an attack made for this model may find more.",
+                True,
             )
         ]
 

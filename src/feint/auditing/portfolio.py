@@ -100,8 +100,8 @@ class Portfolio:
         chosen |= is_slow[:, None] & (-state.leads < round_.trend * gain[:, None]) & (round_.trend > 0)
         most = max(len(entry.widths) for entry in entries)
         widths = by_terrain([[*entry.widths, *[torch.nan] * (most - len(entry.widths))] for entry in entries])
-        for some in widths.split(8, 1):
-            self._climb(chosen & state.clean.isfinite(), round_.steps, some, round_)
+        for first in range(0, most, 8):
+            self._climb(chosen & state.clean.isfinite(), round_.steps, widths[:, first : first + 8], round_)
 
     def _climb(self, chosen: Tensor, steps: int, widths: Tensor, round_: Round | None = None) -> None:
         """One run for each chosen (image, rival) pair and each width that is not NaN. Rounds start at random."""

@@ -44,7 +44,12 @@ def run_search(request: Request, attack: Attack, quiet: bool = False) -> tuple[P
     recorder = Recorder(folder, site.recipe, data)
     with crew_for(site) as crew:
         campaign = Campaign(site, crew, folder)
-        result = diagnosed(attack, [part.result for part in campaign.search((request.model, attack.name), recorder)])
+        result = diagnosed(
+            job,
+            data.classifier,
+            [part.result for part in campaign.search((request.model, attack.name), recorder)],
+            request.allow_chance,
+        )
     stored = recorder.finish(result, _environment(request, data, result), campaign.seconds)
     conclude(folder, stored, quiet)
     campaign.close()
@@ -60,7 +65,9 @@ def run_compare(request: Request, models: list[str], attacks: list[str], transfe
     with crew_for(site) as crew:
         campaign = Campaign(site, crew, folder)
         for model, attack in itertools.product(models, jobs):
-            found.add(model, attack, jobs[attack], campaign.search((model, attack)), site.judges)
+            parts, classifier = campaign.search((model, attack)), site.sets[model].classifier
+            result = diagnosed(jobs[attack], classifier, [part.result for part in parts], request.allow_chance)
+            found.add(model, attack, result, parts, site.judges)
     warnings = {(model, finding): None for (model, _), result in found.results.items() for finding in result.warnings}
     stored = StoredComparison(
         recipe=site.recipe,

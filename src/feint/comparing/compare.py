@@ -33,12 +33,16 @@ class Comparison:
     transfers: list[Transfer] = dataclasses.field(default_factory=list)
     results: dict[tuple[str, str], Result] = dataclasses.field(default_factory=dict)
 
-    def add(self, model: str, attack: str, job: Job, parts: Sequence[Part], judges: Iterable[str]) -> None:
-        result = self.results[model, attack] = diagnosed(job.attack, [part.result for part in parts])
+    def add(self, model: str, attack: str, result: Result, parts: Sequence[Part], judges: Iterable[str]) -> None:
+        self.results[model, attack] = result
         self.scores.append(_score(model, attack, result))
         crossings = torch.stack([part.crossings for part in parts]).sum(0).tolist()
         for judge, (fooled, images) in zip(judges, crossings, strict=True):
             self.transfers.append(Transfer(attack, model, judge, images, fooled / images if images else None))
+
+    @property
+    def conclusive(self) -> bool:
+        return all(result.conclusive for result in self.results.values())
 
     def __str__(self) -> str:
         return markdown(self.scores, self.transfers)
@@ -75,7 +79,7 @@ def compare(
     for (model, source), (attack, job) in itertools.product(entrants.items(), jobs.items()):
         bout = Bout(source, job, list(judges.values()))
         parts = [bout.process(block).without_images() for block in bout.worker.blocks([source.sample])]
-        comparison.add(model, attack, job, parts, judges)
+        comparison.add(model, attack, diagnosed(job, source.classifier, [part.result for part in parts]), parts, judges)
     return comparison
 
 

@@ -12,6 +12,7 @@ from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
 from feint.core.execution.evaluator import Evaluator, Objective
 from feint.core.execution.isolation import borrowed
+from feint.core.intervals import wilson_interval
 from feint.core.losses import Goal, temperature
 from feint.core.rows import occurrence, where_true
 from feint.errors import InputError
@@ -73,6 +74,18 @@ class Surrogate:
         with borrowed(self.classifier, None):
             self._ready(sample).require_class(highest)
 
+    def require_agreement(self, images: Tensor, answers: Tensor) -> None:
+        """Examples from a model that sees images otherwise do not transfer, so the audited one looks sturdy."""
+        logits = self.scores(images)
+        count, halfway = len(images), (1 + 1 / logits.shape[1]) / 2
+        share = float((logits.argmax(1) == answers).float().mean())
+        if share < halfway and wilson_interval(share, count)[1] < 0.75:
+            raise InputError(
+                f"A surrogate agrees with the model on only {share:.0%} of {count} images. It needs the same "
+                "classes in the same order, and its own preprocessing: --mean and --std describe MODEL alone, so let "
+                "the surrogate's factory return feint.Classifier(network, mean=..., std=...)."
+            )
+
     def prepare_for_fitting(self) -> None:
         """Huge or tiny logits are brought to the usual scale. A fit with nothing to learn from would seem to show
         that the model is sturdy, so it is refused.
@@ -122,7 +135,7 @@ class Surrogate:
 
     def _ready(self, x: Tensor) -> Evaluator:
         if self._evaluator is None:
-            self._evaluator = Evaluator(self.classifier, x.detach())
+            self._evaluator = Evaluator(self.classifier, x.detach(), judges=False)
         return self._evaluator
 
 

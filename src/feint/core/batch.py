@@ -77,13 +77,18 @@ def block_size(values_per_image: int, device: torch.device) -> int:
     return max(1, min(values // values_per_image, 4096))
 
 
+def from_levels(levels: Tensor) -> Tensor:
+    """From 0 to 255. CUDA would multiply by the reciprocal of a plain number, which differs in the last bit."""
+    return levels / levels.new_full((1,), 255)
+
+
 def as_pixels(images: Any) -> Tensor:
     """NCHW floats in [0, 1], in float32 or better."""
     pixels = _as_tensor(images, "images")
     if pixels.dim() != 4 or pixels.numel() == 0:
         raise InputError(f"images must have the shape (N, C, H, W) and not be empty, not {tuple(pixels.shape)}.")
     if pixels.dtype == torch.uint8:
-        return pixels.float().div_(255)
+        return from_levels(pixels.float())
     pixels = pixels if pixels.dtype == torch.float64 else pixels.float()
     low, high = (float(value) for value in pixels.aminmax())
     if not np.isfinite([low, high]).all():

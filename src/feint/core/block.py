@@ -10,15 +10,17 @@ from feint.core import random
 from feint.core.batch import Batch
 from feint.core.diagnosis import NO_START
 from feint.core.execution.evaluator import Evaluator
-from feint.core.finishing import finish_on_grid, tighten
+from feint.core.execution.rewrite import Path
+from feint.core.finishing import finish_on_grid, snapped, tighten
 from feint.core.job import Job
 from feint.core.ledger import Ledger, Stop
-from feint.core.losses import Goal, is_valid
+from feint.core.losses import Goal, is_valid, temperature
 from feint.core.result import Result, Stage, Status
 from feint.core.rows import choose, where_true
 from feint.core.run import Run
 from feint.core.threat import Threat
 
+PROOF_TEST_STRIDE = 8  # of the images that are proven safe, one in so many is attacked all the same
 NOT_A_NUMBER = "the model returned NaN or infinity"
 NO_ANSWER = "the model raised an exception or gave no valid answer"
 UNMOVED = "the model's scores do not change with the image"
@@ -52,7 +54,8 @@ class Block:
         self.skipped = (self.goal.classes == self.labels) & self.goal.targeted
         self.at_goal = self.goal.reached(self.logits) & ~self.skipped & ~self.failed
         self.open = ~(self.at_goal | self.skipped | self.failed)
-        self.broken, self.blind, self.startless = (torch.zeros_like(valid) for _ in range(3))
+        self.broken, self.blind, self.startless, self.cut_short = (torch.zeros_like(valid) for _ in range(4))
+        self.tests_proof = (batch.indices % PROOF_TEST_STRIDE == 0).to(images.device)
 
         least = next((threat for threat in job.threats if threat.eps != 0), None)
         proven = None if least is None else job.attack.proven(evaluator, images, self.labels, least)
@@ -81,17 +84,34 @@ class Block:
 
     def _ledger(self, rows: Tensor, threat: Threat, stop: Stop) -> Ledger:
         images, logits = self.images[rows], self.logits[rows]
-        if self.evaluator.survey.noisy:  # progress is measured in logits, and the clean pass gave votes
+        goal = self.goal[rows]
+        # Progress is measured in the search's logits, and the clean pass gave votes or probabilities.
+        if self.evaluator.survey.noisy or self.evaluator.plain != Path():
             logits = self.evaluator.scores(images, precise=True)
+            goal = goal if self.evaluator.survey.noisy else replace(goal, temperature=temperature(logits))
             self.checks[rows] += self.evaluator.search_draws
-        ledger = Ledger(self.evaluator, images, logits, self.goal[rows], threat, stop)
+        ledger = Ledger(self.evaluator, images, logits, goal, threat, stop)
         ledger.aids, ledger.starts = self.job.aids, self.starts[rows] if len(self.starts) else self.starts
         return ledger
 
     def search(self, threat: Threat) -> list[Stage]:
         """Attack the images that are still standing."""
+        spent = self.queries.clone()
+        stages = self._search(threat)
+        if (false := self.distance < self.radius).any():
+            raise RuntimeError(
+                f"A fault in feint: an image with the radius {float(self.radius[false][0]):.4g} has an example at "
+                f"{float(self.distance[false][0]):.4g}. Trust no certificate of this model, and please report it."
+            )
+        # An example with no 8-bit neighbour within its own eps may have one within a larger.
+        if self.job.grid and len(rows := where_true(self.broken & self.grid_distance.isinf())) > 0:
+            self._round(rows, threat, (self.queries - spent)[rows])
+        return stages
+
+    def _search(self, threat: Threat) -> list[Stage]:
         is_safe = self.radius > (torch.inf if threat.eps is None else threat.eps)
-        rows, attack = where_true(self.open & ~self.broken & ~is_safe), self.job.attack
+        is_skipped = is_safe & ~(self.tests_proof & (threat is self.job.threats[-1]))
+        rows, attack = where_true(self.open & ~self.broken & ~is_skipped), self.job.attack
         if len(rows) == 0:
             return []
         searching = threat
@@ -121,23 +141,25 @@ class Block:
         if threat is self.job.threats[-1]:
             blind = (ledger.backward > 0) & ~ledger.sighted
             self.blind[rows] = blind & attack.adapts
+            if searching.queries is not None:
+                is_spent = ledger.forward > searching.queries - self.evaluator.search_draws
+                self.cut_short[rows] = is_spent & (~found | (threat.eps is None)) & ~is_safe[rows]
             blind &= attack.needs == "gradients"
             unmoved = (ledger.highest_margin == ledger.lowest_margin) & (ledger.forward > 1) & ~ledger.moved
             causes = (unmoved, UNMOVED), (ledger.startless, NO_START), (blind, NO_GRADIENT)
             for mask, cause in (*causes, (ledger.faulty, self._silence)):
                 self._fail(rows[mask & ~found], cause)
             self.startless[rows] = ledger.startless & ~found & ~ledger.faulty
-        if self.job.grid and found.any():
-            self._round(rows[found], threat, ledger.forward[found])
         counts = Counter(finders)
         return [Stage(name, counts[name], *cost) for name, cost in ledger.stage_costs.items()]
 
     def _round(self, rows: Tensor, threat: Threat, spent: Tensor) -> None:
         ledger = self._ledger(rows, threat, "first")
+        ledger.images = snapped(ledger.images)
         ledger.forward += spent
         run = Run.start(ledger, random.derive(self.keys[rows], 1)).branch(precise=threat.eps is None)
         gradients = self.evaluator.routes.chosen_detour is not None and self.job.attack.needs != "scores"
-        finish_on_grid(run, self.adversarial[rows], gradients=gradients)
+        finish_on_grid(run, ledger.images + (self.adversarial - self.images)[rows], gradients=gradients)
         ledger.close()
         found, points = ledger.checked.held & ledger.firm, ledger.checked.points
         self.pixels[rows[found]] = (points[found] * 255).round().byte()

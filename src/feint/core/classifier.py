@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from feint.core.access import Access, ArrayModel, checked_access, least
 from feint.core.findings import Finding
 from feint.core.geometry import Geometry
-from feint.errors import InputError, first_line
+from feint.errors import InputError, ModelExit, first_line
 
 Precision = Literal["auto", "full"]
 Model = nn.Module | Callable[..., Any]
@@ -58,8 +58,8 @@ class Classifier(nn.Module):
         self.model = model
         self.training = getattr(model, "training", False)  # a frozen TorchScript module has no mode
         self.opaque: bool = isinstance(model, ArrayModel) or (isinstance(model, Classifier) and model.opaque)
-        inner = model.access if isinstance(model, Classifier) else "scores" if self.opaque else "gradients"
-        self.access: Access = least(checked_access(access), inner)
+        inner = model.named_access if isinstance(model, Classifier) else "gradients"
+        self.named_access: Access = least(checked_access(access), inner)  # the attacker that the user asked for
         self.hub: str | None = None  # the MODEL that can build this architecture again without a download
         self.findings: list[Finding] = []  # what the loader had to decide; every result repeats it
         self.class_names = None if class_names is None else list(class_names)
@@ -67,6 +67,10 @@ class Classifier(nn.Module):
         for name, values in (("mean", mean), ("std", std)):
             statistic = None if values is None else torch.as_tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
             self.register_buffer(name, statistic, persistent=False)
+
+    @property
+    def access(self) -> Access:
+        return least(self.named_access, "scores" if self.opaque else "gradients")
 
     @property
     def device(self) -> torch.device:
@@ -95,7 +99,7 @@ class Classifier(nn.Module):
             x = nn.functional.pad(
                 x, (-left, geometry.size[1] + left - scaled[1], -top, geometry.size[0] + top - scaled[0])
             )
-        return (x.expand(-1, geometry.channels, -1, -1) if x.shape[1] == 1 else x).clamp(0, 1)
+        return (x.expand(-1, geometry.channels or 1, -1, -1) if x.shape[1] == 1 else x).clamp(0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return scores_in(self.answer(x))
@@ -107,15 +111,18 @@ class Classifier(nn.Module):
         """All that the model returns."""
         weight = self._first_weight()
         x = self.normalised(x)
-        return self.model(x if weight is None else x.to(weight.device, weight.dtype))
+        try:
+            return self.model(x if weight is None else x.to(weight.device, weight.dtype))
+        except SystemExit as stop:
+            raise ModelExit(f"The model called sys.exit({stop.code!r}) while it answered.") from stop
 
 
 def as_classifier(model: Model, device: str | torch.device | None = None, access: Access = "gradients") -> Classifier:
     """The model where it is or, if that is not `device`, a copy there; with no more than `access`."""
     classifier = model if isinstance(model, Classifier) else Classifier(model)
-    if least(checked_access(access), classifier.access) != classifier.access:
+    if least(checked_access(access), classifier.named_access) != classifier.named_access:
         classifier = copy.copy(classifier)
-        classifier.access = access
+        classifier.named_access = access
     if device is None or choose_device(device) == classifier.device or classifier.opaque:
         return classifier
     return copy.deepcopy(classifier).to(choose_device(device))

@@ -1,52 +1,90 @@
 """The findings that follow from how a model behaved."""
 
-import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from feint.core.attack import Attack
-from feint.core.chance import CAUSES, is_near_chance
+from torch import Tensor
+
+from feint.core.chance import CAUSES, chance_symptom, confusion
+from feint.core.classifier import Classifier
 from feint.core.execution.evaluator import SEARCH_DRAWS, VERDICT_DRAWS
+from feint.core.execution.survey import BATCH_DEPENDENCE
 from feint.core.findings import Finding
+from feint.core.job import Job
 from feint.core.losses import HUGE_SPREAD, TINY_SPREAD
 from feint.core.observations import Observations
-from feint.core.result import Result
+from feint.core.result import Result, Status
 
 NO_START = "no starting point with the wanted label was found"
 
 
-def diagnosed(attack: Attack, parts: Sequence[Result]) -> Result:
+FEWEST_QUERIES = 100  # a smaller budget describes no attacker; the searches by queries have hardly begun
+
+
+def diagnosed(job: Job, classifier: Classifier, parts: Sequence[Result], allow_chance: bool = False) -> Result:
     """The result of all the blocks, with its warnings."""
     result = Result.join(parts)
-    return dataclasses.replace(result, warnings=list(_findings(attack, result)))
+    # However weak a search within a bound was, it has settled the images that it broke.
+    unsettled = result.has(Status.SURVIVED, *[Status.BROKEN] * (not job.eps)) & (job.eps != (0,))
+    seen, count = result.observed, int((unsettled & (result.radius <= max(job.eps, default=math.inf))).sum())
+    findings = [
+        *classifier.findings,
+        *_of_the_search(job, result, count),
+        *_of_the_model(seen, result.access == "gradients"),
+    ]
+    findings = [replace(finding, inconclusive=finding.inconclusive and count > 0) for finding in findings]
+    findings += of_unjudged(result.errors, seen.down)
+    if not seen.constant:
+        labels = result.labels if seen.labelled else None
+        findings += of_answers(result.clean_prediction, labels, seen.classes, allow_chance)
+    return replace(result, warnings=findings)
 
 
-def _findings(attack: Attack, result: Result) -> Iterator[Finding]:
-    seen = result.observed
-    if result.access != "gradients" and attack.adapts:
-        yield Finding(
-            "limited-access",
-            f"The audit saw only the model's {result.access}, so it shows what a limited number of queries can do.",
-            "An image that survived may well be fragile; to vouch for the model, audit it with gradients.",
-        )
-    yield from _of_the_model(seen, result.access == "gradients")
-    for cause, count in Counter(error.split(" (")[0] for error in result.errors if error).items():
+def of_unjudged(errors: Sequence[str], down: bool = False) -> Iterator[Finding]:
+    """From one entry per image. Errors spoil a figure once they move it by more than sampling does."""
+    causes = Counter(error.split(" (")[0] for error in errors if error)
+    for cause, count in causes.items():
         yield Finding(
             "unjudged-images",
             f"{count} image{'s' * (count != 1)} could not be judged: {cause}.",
             f"They have the status `{'no-start' if cause == NO_START else 'error'}` and do not count as robust.",
+            down or causes.total() >= math.sqrt(len(errors)),
         )
-    yield from attack.findings(result.stages)
-    if not seen.labelled:
+
+
+def of_answers(answers: Tensor, labels: Tensor | None, classes: int, allow_chance: bool) -> Iterator[Finding]:
+    if labels is None:
         yield Finding(
             "no-labels",
             "The images came without labels.",
             "The model's own predictions stand in for them, so accuracy here means keeping the same answer.",
         )
-    correct, count = int(result.correct.sum()), int((result.clean_prediction >= 0).sum())
-    if is_near_chance(correct, count, seen.classes) and not seen.constant:
-        cause = f"Clean accuracy is {correct / count:.1%}, no better than guessing among {seen.classes} classes."
-        yield Finding("chance-accuracy", cause, f"Check for {CAUSES}.")
+    if symptom := chance_symptom(confusion(answers, labels), classes):
+        yield Finding("chance-accuracy", f"{symptom}.", f"Check for {CAUSES}.", not allow_chance)
+
+
+def _of_the_search(job: Job, result: Result, unsettled: int) -> Iterator[Finding]:
+    seen, queries = result.observed, job.threats[-1].queries or 0
+    if seen.unnamed_access or (result.access != "gradients" and job.attack.adapts):
+        naming = f" If that is the attacker whom you fear, say so with --access {result.access}." * seen.unnamed_access
+        yield Finding(
+            "limited-access",
+            f"The search saw only the model's {result.access}, so it shows what a limited number of queries can do.",
+            f"An image that survived may well be fragile; to vouch for the model, audit it with gradients.{naming}",
+            seen.unnamed_access,
+        )
+    # To an attacker without gradients a budget is part of the threat.
+    is_by_queries = result.access != "gradients" or (job.attack.needs != "gradients" and not job.attack.adapts)
+    if count := unsettled * (0 < queries < FEWEST_QUERIES) if is_by_queries else seen.cut_short:
+        yield Finding(
+            "search-cut-short",
+            f"The query budget of {queries:,} per image ended the search early for {count:,} images.",
+            "They may be more fragile than they seem; raise --queries, or leave it out.",
+            True,
+        )
+    yield from job.attack.findings(result.stages)
 
 
 def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
@@ -81,6 +119,19 @@ def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
             "no-gradient",
             f"No gradient could be had for {seen.blind} of the images, even by passing it round the model's steps.",
             "They got thousands of queries instead, a weaker search; audit the bare network too.",
+            True,
+        )
+    if seen.per_image:
+        yield Finding(
+            "batch-dependent",
+            f"The model's answer for an image depends on the rest of its batch, as with {BATCH_DEPENDENCE}.",
+            "Each image was judged on its own, which is slower.",
+        )
+    if seen.stateful:
+        yield Finding(
+            "stateful-model",
+            "The model writes to its buffers while it answers, as the observers of quantisation-aware training do.",
+            "Every pass began from the state in which you gave it, and that state is unchanged.",
         )
     if seen.noisy:
         yield Finding(

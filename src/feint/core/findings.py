@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """`code` is stable, and docs/warnings.md explains each."""
+    """`code` is stable, and docs/warnings.md explains each. One that is `inconclusive` lets no gate pass."""
 
     code: str
     cause: str
     remedy: str
+    inconclusive: bool = False
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from feint.core.batch import from_levels
 from feint.core.ledger import within
 from feint.core.losses import margin
 from feint.core.norms import L0, LINF, usable
@@ -35,6 +36,12 @@ def tighten(run: Run, x: Tensor, tolerance: float = 2e-3) -> None:
             guess = (state.low == 0) * state.scale * (1 - 0.015 * 2**step)
         halfway = torch.where(state.high.isinf(), 2 * state.scale - 0.98, (state.low + state.high) / 2)
         state.scale = torch.where((guess > state.low) & (guess < state.high.clamp(max=2 * state.scale)), guess, halfway)
+
+
+def snapped(images: Tensor) -> Tensor:
+    """Values that miss a multiple of 1/255 only by rounding are set to it, so that l0 does not count them."""
+    nearest = from_levels((images * 255).round())
+    return nearest.where((nearest - images).abs() < 1.5e-7, images)
 
 
 def finish_on_grid(run: Run, x: Tensor, *, gradients: bool) -> None:
@@ -72,10 +79,10 @@ def _on_grid(run: Run, delta: Tensor, radius: Tensor) -> Tensor:
     if run.norm is LINF:
         reach = per_row(radius, images) * 255 + 2e-5
         levels = ((images + delta) * 255).round().clamp((images * 255 - reach).ceil(), (images * 255 + reach).floor())
-        return levels.clamp(0, 255) / 255
+        return from_levels(levels.clamp(0, 255))
 
     def rounded(scale: Tensor) -> Tensor:
-        return ((images + per_row(scale, images) * delta).clamp(0, 1) * 255).round() / 255
+        return from_levels(((images + per_row(scale, images) * delta).clamp(0, 1) * 255).round())
 
     # Bisect the exponent: a thin, wide perturbation may need a scale of hundreds to move any pixel.
     low, width = torch.full_like(radius, -4.0), 12.0 if run.norm is not L0 else 8.0

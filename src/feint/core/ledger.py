@@ -15,7 +15,7 @@ from feint.core.rows import choose, occurrence, per_row, top_of_group, where_tru
 from feint.core.threat import Threat
 
 Stop = Literal["first", "smallest", "strongest"]
-UNLIMITED = 2**60
+UNLIMITED = 2**30
 
 
 class Best:
@@ -56,7 +56,8 @@ class Ledger:
         self.goal, self.threat, self.stop = goal, threat, stop
         self.slack = evaluator.slack(clean_logits)
         self.checked, self.likely, self.doubtful = (Best(images, self.slack) for _ in range(3))
-        self.forward, self.backward, self.checks = (torch.zeros_like(goal.classes) for _ in range(3))
+        # MPS cannot add into int64 by index before torch 2.9.
+        self.forward, self.backward, self.checks = (torch.zeros_like(goal.classes).int() for _ in range(3))
         self.aids, self.starts = Aids(), images[:0]
         self.prediction = evaluator.prediction(clean_logits)
         self.done, self.firm, self.faulty, self.sighted, self.startless, self.moved = (
@@ -83,7 +84,7 @@ class Ledger:
         live = ~self.done[owners] & (not self.evaluator.patience.down)
         if limit is None:
             return live
-        spent = self.forward.index_add(0, owners, torch.ones_like(owners), alpha=draws)[owners]
+        spent = self.forward.index_add(0, owners, torch.ones_like(owners, dtype=torch.int32), alpha=draws)[owners]
         if (spent <= limit).all():
             return live
         return live & (self.forward[owners] + (occurrence(owners) + 1) * draws <= limit)
@@ -100,7 +101,7 @@ class Ledger:
         return again
 
     def charge(self, counter: Tensor, owners: Tensor, passes: int) -> None:
-        counter.index_add_(0, owners, torch.ones_like(owners), alpha=passes)
+        counter.index_add_(0, owners, torch.ones_like(owners, dtype=torch.int32), alpha=passes)
 
     def add_cost(self, stage: str, passes: int, seconds: float) -> None:
         before = self.stage_costs.get(stage, (0, 0.0))

@@ -14,12 +14,16 @@ class Observations:
     probabilities: bool = False
     noisy: bool = False
     constant: bool = False
+    per_image: bool = False  # its answers depend on the batch
+    stateful: bool = False
+    unnamed_access: bool = False  # it shows less than the attacker whom the user named would see
     reduced: bool = False  # the search used bfloat16
     blockers: str = ""  # the calls that gradients had to be passed round
     bridged: bool = False
     spread: float = 0.0  # the ranges of the clean logits, summed over the `answered` images
     answered: int = 0
     blind: int = 0  # images that gave no gradient at all
+    cut_short: int = 0  # survivors whose search ran out of queries
     failures: int = 0  # calls that raised, the last with `cause`
     cause: str = ""
     down: bool = False
@@ -37,6 +41,9 @@ class Observations:
             probabilities=evaluator.access == "gradients" and survey.reading.probabilities,
             noisy=survey.noisy,
             constant=survey.constant,
+            per_image=survey.per_image and evaluator.classifier.batch_size != 1,
+            stateful=survey.stateful,
+            unnamed_access=evaluator.model_access != evaluator.classifier.named_access,
             reduced=evaluator.routes.reduced,
             blockers=(", ".join(sorted(survey.anatomy.blockers)) or "a call outside PyTorch") * is_blocked,
             bridged=detour is not None and detour.bridge is not None,
@@ -47,7 +54,7 @@ class Observations:
 
     def __add__(self, later: "Observations") -> "Observations":
         """The set-up counts once, so that a run's figures do not depend on how many processes it took."""
-        sums = "spread", "answered", "blind", "failures", "passes"
+        sums = "spread", "answered", "blind", "cut_short", "failures", "passes"
         once = "reduced", "blockers", "bridged", "cause", "down"
         return replace(
             self,

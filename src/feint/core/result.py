@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from feint.core.access import Access
 from feint.core.findings import Finding
+from feint.core.intervals import wilson_interval
 from feint.core.ledger import within
 from feint.core.observations import Observations
 
@@ -82,8 +82,14 @@ class Result:
     def __repr__(self) -> str:
         return (
             f"Result(images={len(self)}, clean_accuracy={self.clean_accuracy:.4g}, "
-            f"robust_accuracy={self.robust_accuracy:.4g}, warnings={[finding.code for finding in self.warnings]})"
+            f"robust_accuracy={self.robust_accuracy:.4g}, conclusive={self.conclusive}, "
+            f"warnings={[finding.code for finding in self.warnings]})"
         )
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether the figures can be relied on. The warnings that are `inconclusive` say why not."""
+        return not any(finding.inconclusive for finding in self.warnings)
 
     @property
     def forward_passes(self) -> int:
@@ -172,11 +178,3 @@ class Result:
         stages = Stage.totals(stage for part in parts for stage in part.stages)
         observed = sum((part.observed for part in parts[1:]), parts[0].observed)
         return dataclasses.replace(parts[0], **joined, stages=stages, observed=observed)
-
-
-def wilson_interval(share: float, count: int, confidence: float = 0.95) -> tuple[float, float]:
-    z = NormalDist().inv_cdf((1 + confidence) / 2)
-    centre = share + z * z / (2 * count)
-    reach = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    low, high = ((centre + sign * reach) / (1 + z * z / count) for sign in (-1, 1))
-    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)

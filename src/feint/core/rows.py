@@ -40,7 +40,7 @@ def places(table: Tensor) -> Tensor:
 def occurrence(groups: Tensor) -> Tensor:
     """For each entry, how many earlier entries hold the same value."""
     ordered, order = groups.sort(stable=True)
-    position = torch.arange(len(groups), device=groups.device) - torch.searchsorted(ordered, ordered)
+    position = torch.arange(len(groups), device=groups.device) - torch.searchsorted(ordered, ordered).to(groups.device)
     return torch.empty_like(position).scatter_(0, order, position)
 
 

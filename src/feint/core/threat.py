@@ -16,8 +16,8 @@ class Threat:
     queries: int | None = None
 
     def __post_init__(self) -> None:
-        if self.queries is not None and self.queries < 1:
-            raise InputError(f"The query budget must be at least 1, not {self.queries}.")
+        if self.queries is not None and not 1 <= self.queries <= 10**9:
+            raise InputError(f"The query budget must be at least 1 and at most 10^9, not {self.queries}.")
         if self.eps is None:
             return
         if not math.isfinite(self.eps) or self.eps < 0:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from feint.core.aids import Donors, Surrogate
 from feint.core.batch import Batch, block_size
 from feint.core.block import Block
 from feint.core.chance import Watch
@@ -20,6 +21,8 @@ from feint.core.norms import L0
 from feint.core.observations import Observations
 from feint.core.result import Result, Stage
 
+SURROGATE_TRIAL = 48
+
 
 class Worker:
     """It sizes the model up on the first two images of `sample`. After that, no block depends on another."""
@@ -32,8 +35,21 @@ class Worker:
             two_levels = norm.size(torch.full_like(images[:1], 1.99 / 255)).item()
             fine = min(filter(None, job.eps), default=0) < two_levels and norm is not L0
             self.evaluator = Evaluator(classifier, images, fine=fine, access=job.attack.sees)
-        job.require(sample.targets is not None, self.evaluator.access)
+            job.require(sample.targets is not None, self.evaluator.access)
+            if job.aids.surrogates and job.aids.donors is not None:
+                self._try_surrogates(job.aids.surrogates, job.aids.donors)
         self.capacity = block_size(images[0].numel() * job.attack.breadth, classifier.device)
+
+    def _try_surrogates(self, surrogates: Sequence[Surrogate], data: Donors) -> None:
+        """On a sample of the images that the model gets right."""
+        rows = torch.arange(0, len(data.labels), -(-len(data.labels) // SURROGATE_TRIAL))
+        images, labels = self._on_device(data.load(rows)), data.labels[rows].to(self.classifier.device)
+        with self.evaluator.setting_up():
+            answers = self.evaluator.answers(images)
+        if (right := (answers >= 0) & ((answers == labels) | (labels < 0))).any():
+            for surrogate in surrogates:
+                surrogate.require_class(images, int(answers.max()))
+                surrogate.require_agreement(images[right], answers[right])
 
     def blocks(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         return (block for batch in batches for block in batch.blocks(self.capacity))
@@ -55,6 +71,7 @@ class Worker:
             spread=float(logit_range(block.logits)[valid].sum()),
             answered=int(valid.sum()),
             blind=int(block.blind.sum()),
+            cut_short=int(block.cut_short.sum()),
             failures=evaluator.patience.failures - failures,
             passes=evaluator.passes - passes,
         )
@@ -71,4 +88,6 @@ def run_job(
     first = next(batches := iter(batches))
     worker = Worker(job, classifier, first)
     parts = (worker.process(block, watch) for block in worker.blocks(itertools.chain([first], batches)))
-    return diagnosed(job.attack, [part if pixels else part.without_images() for part in parts])
+    return diagnosed(
+        job, classifier, [part if pixels else part.without_images() for part in parts], bool(watch and watch.allow)
+    )

@@ -30,7 +30,7 @@ def figures(result: Result, unjudged: list[Unjudged], class_name: Callable[[int]
         "warnings": [StoredFinding(**dataclasses.asdict(finding)) for finding in result.warnings],
         "unjudged": unjudged[:100],
         "access": result.access,
-        "mean_queries": _finite(float(result.queries[result.has(Status.BROKEN)].double().mean())),
+        "mean_queries": _finite(float(result.queries[result.has(Status.BROKEN)].cpu().double().mean())),
         "forward_passes": result.forward_passes,
         "backward_passes": result.backward_passes,
     }

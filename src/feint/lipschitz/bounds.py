@@ -19,8 +19,9 @@ from feint.networks import Centre, LengthPool, MaxMin, Network
 ROUNDING = 1e-6  # far above the error of a float64 SVD
 # Types are matched exactly: a subclass may compute anything.
 CHAINS = nn.Sequential, Network
-ORDER_KEEPING = nn.Softmax, nn.LogSoftmax
-UNIT_SLOPE = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d, nn.ReLU, nn.ReLU6, nn.Tanh
+RESHAPES = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d
+SOFTMAXES = nn.Softmax, nn.LogSoftmax
+UNIT_SLOPE = *RESHAPES, nn.ReLU, nn.ReLU6, nn.Tanh
 UNIT_SLOPE += nn.PixelShuffle, nn.PixelUnshuffle, Centre, MaxMin, LengthPool  # type: ignore[assignment]
 
 
@@ -30,28 +31,35 @@ class Uncertifiable(InputError):
 
 @dataclass(frozen=True)
 class Bound:
-    """The features move by at most `slope` times as far as the image. `head`, if known, makes them logits."""
+    """The features move by at most `slope` times as far as the image. `head`, if known, makes them logits.
+
+    With `squashed`, the model's last softmax or sigmoid is left out of the `layers`.
+    """
 
     slope: float
     head: Tensor | None
     layers: Sequence[nn.Module]
+    squashed: bool
 
     def radius(self, evaluator: Evaluator, images: Tensor, labels: Tensor) -> Tensor:
         """The l2 distance within which the label stays ahead by more than float rounding; 0 where it is not ahead."""
         # The logits come from the very layers that were bounded, however feint reads the model's own output.
         parts = evaluator.in_chunks("scores", lambda rows: self._logits(evaluator, images[rows]), len(images), True)
         logits = torch.cat(parts)
-        slack = evaluator.slack(logits)
+        # A softmax or sigmoid rounds logits that are this close to a tie, whatever their size.
+        slack = evaluator.slack(logits) + self.squashed * 16 * torch.finfo(logits.dtype).eps
         gaps = (logits.gather(1, labels[:, None]) - logits - slack[:, None]).cpu().double()
         spans = torch.tensor(math.sqrt(2)) if self.head is None else _distances(self.head, labels.cpu())
         radii = (gaps / (self.slope * spans)).scatter(1, labels.cpu()[:, None], torch.inf).amin(1)
         return (radii * (1 - ROUNDING)).nan_to_num(0, torch.inf, 0).clamp_min(0).to(logits)
 
     def _logits(self, evaluator: Evaluator, x: Tensor) -> Tensor:
-        evaluator.passes.forward += len(x)
+        evaluator.passes.forward += (count := len(x))
         for layer in self.layers:
             x = _through(layer, x.clone() if layer is self.layers[0] else x, evaluator.classifier)
-        return Reading().logits(as_table(x, len(x)))
+        table = as_table(x, count)
+        is_probability = table.shape[1] == 1 and evaluator.survey.reading.probabilities and not self.squashed
+        return Reading().logits(table - 0.5 if is_probability else table)
 
 
 def _through(layer: nn.Module, x: Tensor, classifier: Classifier) -> Tensor:
@@ -71,22 +79,53 @@ def bound(classifier: Classifier, sample: Tensor, *, hopeful: bool = False) -> B
     `hopeful` looks at one frequency of each convolution only. That is quick, is no proof, and is never
     above the real bound.
     """
+    if classifier.dtype not in (None, torch.float32, torch.float64):
+        raise Uncertifiable(f"Rounding in {classifier.dtype} is too coarse for a certificate; certify model.float().")
     parts = list(_chain(classifier))
-    if type(parts[-1]) is nn.Sigmoid or (type(parts[-1]) in ORDER_KEEPING and parts[-1].dim in (1, -1)):
-        parts.pop()
+    _drop_reshapes(parts)
+    squash = parts.pop() if type(parts[-1]) in (*SOFTMAXES, nn.Sigmoid) else None
     for part in parts:
         _rule(part)
-    slope, head, x = 1.0, None, sample[:1].clone()
-    for place, part in enumerate(parts, 1):
+    inputs = [sample[:1].clone()]
+    for part in parts:
+        inputs.append(_through(part, inputs[-1].clone(), classifier))
+    scores = inputs[-1]
+    if squash is not None and not _keeps_the_answer(squash, scores):
+        _rule(squash)
+        parts, squash = [*parts, squash], None
+    elif squash is not None:
+        _drop_reshapes(parts)
+
+    slope, head = 1.0, None
+    for place, (part, x) in enumerate(zip(parts, inputs, strict=False), 1):
         if isinstance(part, Classifier):
-            slope /= 1 if part.std is None else float(part.std.min())
-        elif place == len(parts) and isinstance(part, nn.Linear) and x.dim() == 2:
+            slope *= _normalisation(part, x)
+        elif place == len(parts) and isinstance(part, nn.Linear) and x.dim() == 2 and len(x) == 1:
             head = _weight(part)
             head = torch.cat([0 * head, head]) if len(head) == 1 else head
         else:
             slope *= _convolution(part, x, hopeful) if isinstance(part, nn.Conv2d) else _rule(part)(part, x)
-        x = _through(part, x, classifier)
-    return Bound(slope * (1 + ROUNDING), head, parts)
+    return Bound(slope * (1 + ROUNDING), head, parts, squash is not None)
+
+
+def _drop_reshapes(parts: list[Any]) -> None:
+    while type(parts[-1]) in RESHAPES:
+        parts.pop()
+
+
+def _keeps_the_answer(squash: Any, scores: Tensor) -> bool:
+    """Several sigmoids do not: they saturate, and then tie."""
+    if type(squash) is nn.Sigmoid:
+        return scores.numel() == 1
+    return squash.dim is not None and scores.dim() > 1 and scores.shape[squash.dim] == scores.numel() > 1
+
+
+def _normalisation(classifier: Classifier, x: Tensor) -> float:
+    """Statistics for three channels make three copies of a grey image."""
+    if classifier.std is None:
+        return 1.0
+    gains = 1 / classifier.std.cpu().double().expand_as(classifier.normalised(x)[:, :, :1, :1].cpu())
+    return float(gains.norm() if x.shape[1] == 1 else gains.max())
 
 
 def _kind(module: nn.Module) -> str:

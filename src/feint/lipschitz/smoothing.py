@@ -32,7 +32,7 @@ class Smoothing:
         A wrong class gets no radius, so no further samples are spent on it.
         """
         answers = self._answers(evaluator, images, random.derive(keys, 0), GUESSES)
-        guess, radius = answers.mode(1).values, images.new_zeros(len(images))
+        guess, radius = _commonest(answers), images.new_zeros(len(images))
         if (right := guess == labels).any():
             votes = self._answers(evaluator, images[right], random.derive(keys[right], 1), self.samples)
             radius[right] = self.radius((votes == labels[right, None]).sum(1)).to(radius)
@@ -44,7 +44,7 @@ class Smoothing:
         from scipy.special import bdtr  # slow to import
 
         fillers = -2 - torch.arange(answers.shape[1], device=answers.device)  # all unlike, so they outvote nobody
-        runner_up = answers.where(answers != winner[:, None], fillers).mode(1).values
+        runner_up = _commonest(answers.where(answers != winner[:, None], fillers))
         first, second = ((answers == each[:, None]).sum(1).cpu().numpy() for each in (winner, runner_up))
         return torch.from_numpy(2 * bdtr(second, first + second, 0.5) <= 1 - self.confidence).to(winner.device)
 
@@ -61,16 +61,9 @@ class Smoothing:
         for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
             uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
-            answers[:, draws] = _classes(evaluator, noisy.flatten(0, 1)).view(len(images), -1)
+            answers[:, draws] = evaluator.answers(noisy.flatten(0, 1)).view(len(images), -1)
         return answers
 
 
-def _classes(evaluator: Evaluator, x: Tensor) -> Tensor:
-    """Folded batch norms change nothing but the rounding, so only the close calls go to the model as it is."""
-    if evaluator.routes.path(True).weights is None:
-        return evaluator.prediction(evaluator.exact(x))
-    logits = evaluator.scores(x, True)
-    first, second = logits.topk(2).values.unbind(1)
-    if (close := ~(first - second > 100 * evaluator.slack(logits))).any():
-        logits[close] = evaluator.exact(x[close])
-    return evaluator.prediction(logits)
+def _commonest(answers: Tensor) -> Tensor:
+    return answers.cpu().mode(1).values.to(answers.device)  # MPS has no `mode`

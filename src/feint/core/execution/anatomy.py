@@ -36,7 +36,7 @@ class Anatomy(calls.Interceptor):
         self.blockers: set[str] = set()  # calls that cut the gradient to the image
         self.entry: Tensor | None = None  # what the first layer was given
         self.activations = 0  # values computed per image
-        self.squash: tuple[str, Tensor] | None = None  # the last softmax or sigmoid, and its result
+        self.squash: tuple[str, Tensor, int] | None = None  # the last softmax or sigmoid: its result and version
         self._count = count
         self._kept = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
         self._outputs: dict[int, tuple[Tensor, Layer]] = {}
@@ -59,13 +59,14 @@ class Anatomy(calls.Interceptor):
             self.blockers.add(name.rstrip("_"))
         if name in calls.ENTRIES:
             self.activations += result.numel() // self._count
-            self.entry = inputs[0].detach() if self.entry is None else self.entry
+            if self.entry is None and inputs[0].is_floating_point():
+                self.entry = inputs[0].detach()
         if name in calls.LAYERS and len(args) >= 3 and not kwargs:
             self._note_layer(function, args, result)
         elif name == "batch_norm" and id(inputs[0]) in self._outputs:
             self._outputs[id(inputs[0])][1].norm = BatchNorm.of_call(function, args, kwargs)
         elif name in calls.SQUASHES:
-            self.squash = name, result
+            self.squash = name, result, result._version
         return result
 
     def _note_layer(self, function: Callable[..., Tensor], args: Arguments, result: Tensor) -> None:

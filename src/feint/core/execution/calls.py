@@ -17,6 +17,7 @@ LAYERS = frozenset({"conv2d", "linear"})
 ENTRIES = LAYERS | {"matmul", "mm", "convolution"}
 SQUASHES = frozenset({"softmax", "log_softmax", "sigmoid"})
 ROUNDINGS = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "floor_divide", "floordiv"})
+RECURRENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 DETACHMENTS = frozenset({"detach", "data"})
 RECTIFIERS = frozenset({"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min"})
 SATURATIONS = {"sigmoid": 1.0, "tanh": 2.0}  # but for a constant, each is gain * sigmoid(gain * x)

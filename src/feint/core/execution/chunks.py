@@ -49,7 +49,7 @@ class Chunker:
         return outputs
 
     def _now(self) -> float:
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" and torch.accelerator.is_available():
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
 

@@ -1,7 +1,6 @@
 """The counted passes through one model: exact ones for verdicts, fast ones for the search."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,9 +13,9 @@ from feint.core.access import Access, least
 from feint.core.classifier import Classifier
 from feint.core.execution.calls import CallError
 from feint.core.execution.chunks import Chunker
-from feint.core.execution.outputs import LabelReading, as_table, top_only
+from feint.core.execution.outputs import LabelReading, top_only
 from feint.core.execution.patience import Again, Patience
-from feint.core.execution.rewrite import Path, run_on_path
+from feint.core.execution.rewrite import Path
 from feint.core.execution.routes import Routes
 from feint.core.execution.runner import Runner, logit_size
 from feint.core.losses import is_valid
@@ -37,17 +36,27 @@ class Evaluator(Runner):
     """
 
     def __init__(
-        self, classifier: Classifier, sample: Tensor, *, fine: bool = False, access: Access = "gradients"
+        self,
+        classifier: Classifier,
+        sample: Tensor,
+        *,
+        fine: bool = False,
+        access: Access = "gradients",
+        judges: bool = True,
     ) -> None:
-        super().__init__(classifier, sample)
+        super().__init__(classifier, sample, judges)
         self.search_draws, self.verdict_draws = (SEARCH_DRAWS, VERDICT_DRAWS) if self.survey.noisy else (1, 1)
         self._labels = self.survey.reading if isinstance(self.survey.reading, LabelReading) else None
-        self.access = least(access, classifier.access, "labels" if self._labels else "gradients")
+        self.model_access = least(classifier.access, "labels" if self._labels else "gradients")
+        self.access = least(access, self.model_access)
         self.patience = Patience(lambda: self.logits(self.survey.images[:1], Path()))
         activations = self.survey.anatomy.activations or 100 * sample[0].numel()
         self._chunkers = {
             kind: Chunker.for_model(
-                activations + sample[0].numel(), self.device, classifier.batch_size, classifier.opaque
+                activations + sample[0].numel(),
+                self.device,
+                1 if self.survey.per_image else classifier.batch_size,
+                classifier.opaque,
             )
             for kind in ("exact", "scores", "gradients")
         }
@@ -102,8 +111,8 @@ class Evaluator(Runner):
 
         def work(rows: slice) -> Tensor:
             if not self.survey.noisy:
-                return self._shown(x, rows, self.plain, again)
-            draws = torch.stack([self._shown(x, rows, self.plain, again) for _ in range(self.verdict_draws)])
+                return self._shown(x, rows, Path(), again)
+            draws = torch.stack([self._shown(x, rows, Path(), again) for _ in range(self.verdict_draws)])
             votes = functional.one_hot(draws.argmax(2), draws.shape[2]).sum(0)
             return (votes + 0.5 + 0.25 * draws.softmax(2).mean(0)).log()  # the last term orders ties
 
@@ -133,6 +142,8 @@ class Evaluator(Runner):
         if self.access != "gradients":
             raise InputError(f"The attack asked for a gradient, but has access only to the model's {self.access}.")
         detour = self.routes.detour()
+        if not self.routes.verify_gradients(precise, smoothing is not None):
+            smoothing = None
 
         def work(rows: slice, path: Path) -> list[Tensor]:
             width = None if smoothing is None else smoothing[rows]
@@ -150,17 +161,11 @@ class Evaluator(Runner):
     def differentiable(self, x: Tensor, precise: bool, watcher: TorchFunctionMode | None = None) -> Tensor:
         """Logits that autograd can follow back, for the model's owner. `watcher` sees each call first."""
 
-        def model(x: Tensor) -> Tensor:
-            with watcher or nullcontext():
-                return self.classifier(x)
-
         def count(gradient: Tensor) -> None:
             self.passes.backward += len(gradient)
 
-        self.passes.forward += len(x)
-        path = replace(self.routes.detour(), weights=self.routes.path(precise).weights)
-        scores, unsquashed = run_on_path(model, x, path)
-        logits = self.survey.reading.logits(as_table(scores, len(x)), unsquashed)
+        self.routes.verify_gradients(precise, False)
+        logits = self.logits(x, replace(self.routes.detour(), weights=self.routes.path(precise).weights), None, watcher)
         if logits.requires_grad:
             logits.register_hook(count)
         return logits

@@ -23,30 +23,51 @@ class Reading:
     """How to read a table of scores."""
 
     probabilities: bool = False
+    independent: bool = False  # each column is a sigmoid's
 
     @classmethod
     def of(cls, table: Tensor, squash: str | None, extremes: Callable[[], Tensor]) -> "Reading":
-        """`squash` names the model's last call, if it is a softmax or sigmoid.
+        """`squash` names a softmax or sigmoid that the model applies to as many values as it returns.
 
         One output in [0, 1] may be a small logit or a probability. A logit leaves that range on
         `extremes()`, the scores of inputs far outside the pixel box, and a probability never does.
         """
         table = table[~table.isnan().any(1)]
-        if squash is not None:
-            return cls(squash != "log_softmax")
-        if len(table) == 0 or table.min() < 0 or table.max() > 1:
+        if len(table) == 0 or table.min() < 0:
             return cls()
         if table.shape[1] > 1:
-            return cls(bool(((table.sum(1) - 1).abs() < 1e-2).all()))
+            is_share = bool(table.max() <= 1)
+            if squash == "sigmoid":
+                return cls(is_share, is_share)
+            return cls(squash == "softmax" or (is_share and bool(((table.sum(1) - 1).abs() < 1e-2).all())))
+        if table.max() > 1:
+            return cls()
         far = extremes().nan_to_num(0.5)
         return cls(bool(far.min() >= 0 and far.max() <= 1))
 
-    def logits(self, table: Tensor, unsquashed: bool = False) -> Tensor:
-        single = table.shape[1] == 1
-        if self.probabilities and not unsquashed:
-            table = torch.cat([1 - table, table], 1) if single else table
-            return table.clamp_min(torch.finfo(table.dtype).tiny).log()
-        return torch.cat([torch.zeros_like(table), table], 1) if single else table
+    def logits(self, table: Tensor, unsquashed: Tensor | None = None) -> Tensor:
+        """They may be `unsquashed`, from before the last softmax or sigmoid. The class in the lead is the table's."""
+        if table.shape[1] == 1:
+            table = torch.cat([1 - table if self.probabilities else torch.zeros_like(table), table], 1)
+            if unsquashed is not None:
+                unsquashed = torch.cat([torch.zeros_like(unsquashed), unsquashed], 1)
+        if unsquashed is not None:
+            return _led_like(unsquashed, table)
+        if not self.probabilities:
+            return table
+        limits = torch.finfo(table.dtype)
+        logits = table.clamp_min(limits.tiny).log()
+        return _led_like(logits - (1 - table).clamp_min(limits.eps / 4).log() if self.independent else logits, table)
+
+
+def _led_like(logits: Tensor, table: Tensor) -> Tensor:
+    """Saturation, rounding or a step after the softmax may put another class first. That class is lifted."""
+    with torch.no_grad():
+        highest, leader = table.max(1, keepdim=True)
+        top, ours = logits.max(1, keepdim=True)
+        lift = top - logits.gather(1, leader) + 4 * torch.finfo(top.dtype).eps * top.abs().clamp_min(1)
+        lift = (1.001 * lift).nan_to_num(0, 0, 0) * (ours != leader)
+    return logits.scatter_add(1, leader, lift + 0 * highest)  # NaN and infinity stay invalid
 
 
 @dataclass
@@ -66,7 +87,7 @@ class LabelReading:
         if self.open_ended:
             self.width = max(self.width, label + 2)
 
-    def logits(self, table: Tensor, unsquashed: bool = False) -> Tensor:
+    def logits(self, table: Tensor, unsquashed: Tensor | None = None) -> Tensor:
         labels = table.round().masked_fill(table < 0, torch.nan)
         columns = labels.nan_to_num(0).clamp(max=self.width - 1)
         return table.new_zeros(len(table), self.width).scatter_(1, columns.long(), 1 + labels - columns)

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from feint.errors import ModelError, first_line
+from feint.errors import ModelError, ModelExit, first_line
 
 Output = TypeVar("Output")
 Again = Callable[[Tensor], Tensor]
@@ -69,6 +69,8 @@ class Patience:
                 return
             try:
                 answers[rows] = call(x[rows]).to(answers)
+            except ModelExit:
+                raise
             except Exception as error:
                 self._note(error)
                 repeated = True
@@ -84,5 +86,7 @@ class Patience:
         if self._streak % 4 == 0:
             try:
                 insist(self._known_good, PAUSES)
+            except ModelExit:
+                raise
             except ModelError:
                 self.down = True

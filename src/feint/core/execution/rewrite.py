@@ -1,15 +1,18 @@
 """One pass of the user's own model with some of its torch calls replaced as they happen."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from feint.core.execution import calls
 from feint.core.execution.calls import Arguments, Keywords
 from feint.core.execution.detours import Bridge, straight_through
+from feint.core.execution.isolation import autocast
 from feint.core.execution.smoothing import smoothed
 from feint.core.execution.weights import FastWeights
 
@@ -20,8 +23,11 @@ class Path:
 
     weights: FastWeights | None = None
     unsquash: bool = False
+    wide_softmax: bool = False  # in float64, where small probabilities keep their gradients
+    copies_saved: bool = False  # for a model that overwrites what its backward pass needs
     straight_through: bool = False
     bridge: Bridge | None = None
+    inset: float = 0.0  # gradients are taken this far inside [0, 1]
 
     @property
     def reduced(self) -> bool:
@@ -30,22 +36,24 @@ class Path:
 
 def run_on_path(
     model: Callable[[Tensor], Tensor], x: Tensor, path: Path, smoothing: Tensor | None = None
-) -> tuple[Tensor, bool]:
-    """The model's scores, and whether they were taken from before its final softmax or sigmoid."""
+) -> tuple[Tensor, Tensor | None]:
+    """The model's scores and, if the path asks for them, those from before its final softmax or sigmoid."""
     rewrite = _Rewrite(path, x, smoothing)
     # The copy protects x from a model that works in place, and `clone` records it in the graph.
     x = x.clone()
-    if path.reduced:
-        with torch.autocast(x.device.type, torch.bfloat16), rewrite:
-            scores = model(x)
-    else:
-        with rewrite:
-            scores = model(x)
+    with (
+        autocast(x.device, True) if path.reduced else nullcontext(),
+        saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
+        if path.copies_saved
+        else nullcontext(),
+        rewrite,
+    ):
+        scores = model(x)
     if rewrite.awaiting_norm:
         raise calls.CallError("the model skipped a batch norm that was folded into its convolution")
     if rewrite.squashed is not None and rewrite.squashed.numel() == scores.numel():
-        return rewrite.squashed.reshape(scores.shape), True
-    return scores, False
+        return scores, rewrite.squashed.reshape(scores.shape)
+    return scores, None
 
 
 class _Rewrite(calls.Interceptor):
@@ -72,6 +80,10 @@ class _Rewrite(calls.Interceptor):
             return args[0].reshape(*args[1:], *kwargs.values())  # channels last cannot be viewed flat
         if self.path.unsquash and name in calls.SQUASHES:
             self.squashed = calls.argument(args, kwargs, 0, "input")
+        if self.path.wide_softmax and name == "softmax" and args and args[0].dim() == 2:
+            args = (args[0].double(), *args[1:])
+        if name in calls.RECURRENCES and self.x.requires_grad:
+            args = _in_training_form(args)
         if self.smoothing is not None and name.rstrip("_") in calls.KINKS:
             return smoothed(name, function, args, kwargs, self.smoothing)
         if self.through:
@@ -93,3 +105,9 @@ class _Rewrite(calls.Interceptor):
         if fast.folded:
             self.awaiting_norm[id(result)] = result
         return result
+
+
+def _in_training_form(args: Arguments) -> Arguments:
+    """cuDNN has a backward pass only for a recurrent layer in training mode, which differs by its dropout alone."""
+    dropout = 6 if isinstance(args[3], list | tuple) else 5  # a packed sequence brings one more argument
+    return args if len(args) < 9 or args[dropout + 1] else (*args[:dropout], 0.0, True, *args[dropout + 2 :])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from feint.core.execution.calls import CallError
 from feint.core.execution.chunks import is_out_of_memory
@@ -26,6 +27,8 @@ class Routes:
         self._paths: dict[bool, Path] = {}
         self.chosen_detour: Path | None = None
         self.error = 0.0
+        self._verified: dict[tuple[FastWeights | None, bool], bool] = {}
+        self._gradients: dict[Path, Tensor] = {}
 
     @property
     def reduced(self) -> bool:
@@ -47,11 +50,49 @@ class Routes:
                 self.chosen_detour = self._choose_detour()
         return self.chosen_detour
 
+    def verify_gradients(self, precise: bool, smoothed: bool) -> bool:
+        """Gives up the fast path unless its gradient is the model's. Returns whether smoothing may be used.
+
+        A model with a backward pass of its own may not follow the calls that were replaced in the forward pass.
+        """
+        weights = self.path(precise).weights
+        if weights is not None and not self._has_true_gradient(weights, False):
+            self._paths = dict.fromkeys((False, True), self.path(True) if weights.reduced else self._runner.plain)
+            return self.verify_gradients(precise, smoothed)
+        return smoothed and self._has_true_gradient(weights, True)
+
+    def _has_true_gradient(self, weights: FastWeights | None, smoothed: bool) -> bool:
+        if (weights, smoothed) not in self._verified:
+            detour = self.detour()
+            with self._runner.setting_up():
+                true = self._gradient(detour)
+                try:
+                    ours = self._gradient(replace(detour, weights=weights), smoothed)
+                except RuntimeError:
+                    ours = torch.full_like(true, torch.nan)
+            # In bfloat16 some units fall on the other side. Noise allows no comparison.
+            allowed = 0.7 if weights is not None and weights.reduced else max(0.05, 30 * self._runner.rounding)
+            error = (ours - true).norm() if self._is_comparable else ours.sum() * 0
+            self._verified[weights, smoothed] = bool(error <= allowed * true.norm())
+        return self._verified[weights, smoothed]
+
+    def _gradient(self, path: Path, smoothed: bool = False) -> Tensor:
+        """At the probe, of the gap between the first image's two leading classes. Smoothing has the width 0."""
+        if smoothed or path not in self._gradients:
+            probe, (first, second) = self._runner.survey.probe, self._runner.reference[0].topk(2).indices.tolist()
+            width = probe.new_zeros(1) if smoothed else None
+            gradient = self._runner.differentiate(probe, lambda z: z[:, second] - z[:, first], path, width)[2]
+            if smoothed:
+                return gradient
+            self._gradients[path] = gradient
+        return self._gradients[path]
+
     def give_up_shortcuts(self) -> None:
         self._paths = dict.fromkeys((False, True), self._runner.plain)
 
     def refresh(self) -> None:
         """The model's weights have been changed in place."""
+        self._gradients.clear()
         for path in set(self._paths.values()):
             if path.weights is not None:
                 path.weights.refresh()
@@ -93,28 +134,54 @@ class Routes:
         shift = torch.where(logits == reference, 0, logits - reference).gather(1, leading)
         return float((shift.amax(1) - shift.amin(1)).nan_to_num(torch.inf).max())
 
+    def _past_the_edges(self) -> tuple[Path, bool]:
+        """A clamp, `abs` or a root has no gradient, or no useful one, at exactly black or white.
+
+        Returns the path that steps inside if that helps, and whether those pixels have no gradient even then.
+        """
+        plain, probe = self._runner.plain, self._runner.survey.probe
+        try:
+            self._gradient(plain)
+        except RuntimeError as error:
+            if "inplace operation" not in str(error):
+                raise
+            plain = replace(plain, copies_saved=True)
+        inside = replace(plain, inset=max(1e-6, torch.finfo(self._runner.classifier.dtype or probe.dtype).eps / 2))
+        at_edge, within = self._gradient(plain), self._gradient(inside)
+        is_edge = (probe == 0) | (probe == 1)
+
+        def share_dead(gradient: Tensor, pixels: Tensor) -> float:
+            return float(((gradient == 0) & pixels).sum() / pixels.sum().clamp_min(1))
+
+        revives = share_dead(at_edge, is_edge) > share_dead(within, is_edge) + 0.1
+        turns = bool(((at_edge - within) * is_edge).norm() > 0.5 * (within * is_edge).norm())
+        is_flat = share_dead(within, is_edge) > share_dead(within, ~is_edge) + 0.2
+        return inside if revives or turns else plain, is_flat
+
     def _choose_detour(self) -> Path:
         """If some call cuts the gradient, the route along which one step gains the most."""
         anatomy, images = self._runner.survey.anatomy, self._runner.survey.images
+        direct, is_flat = self._past_the_edges() if self._runner.survey.connected else (self._runner.plain, False)
+        if is_flat:
+            anatomy.blockers.add("a step that is flat near black or white")
         if self._runner.survey.connected and not anatomy.blockers:
-            return self._runner.plain
-        routes = [self._runner.plain, replace(self._runner.plain, straight_through=True)]
+            return direct
+        routes = [direct, replace(direct, straight_through=True)]
         if anatomy.entry is not None and (bridge := Bridge.fit(images, anatomy.entry)) is not None:
-            routes += [replace(route, bridge=bridge) for route in routes]
+            bridged = [replace(route, bridge=bridge) for route in routes]
+            routes = bridged + routes if is_flat else routes + bridged  # one step may not get past the flat part
         goal = Goal.of(self._runner.reference, self._runner.reference.argmax(1), None)
-        best, most = self._runner.plain, -torch.inf
+        best, most = direct, -torch.inf
         for route in routes:
             try:
                 _, before, gradient = self._runner.differentiate(images, lambda logits: margin(logits, goal), route)
             except RuntimeError as error:
-                if is_out_of_memory(error) or route == self._runner.plain:
+                if is_out_of_memory(error) or route == direct:
                     raise
                 continue
             if gradient.any():
-                after = margin(
-                    self._runner.logits((images + 0.02 * gradient.sign()).clamp(0, 1), self._runner.plain), goal
-                )
-                gain = float((after - before).nansum())
-                if most == -torch.inf or gain > most + 0.2 * abs(most):  # the simpler route wins a close call
+                points = [(images + size * gradient.sign()).clamp(0, 1) for size in (0.02, 0.1)]
+                gain = sum(float((margin(self._runner.logits(x, direct), goal) - before).nansum()) for x in points)
+                if most == -torch.inf or gain > most + 0.2 * abs(most):  # the earlier route wins a close call
                     best, most = route, gain
         return best

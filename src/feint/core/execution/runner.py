@@ -3,17 +3,18 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from feint.core.classifier import Classifier
+from feint.core.execution.isolation import buffers_kept, without_checkpointing
 from feint.core.execution.outputs import as_table
 from feint.core.execution.rewrite import Path, run_on_path
-from feint.core.execution.survey import survey
+from feint.core.execution.survey import rounding, survey
 
 
 @dataclass
@@ -40,15 +41,22 @@ class Runner:
     `reference` holds the logits of the survey's images on the `plain` path.
     """
 
-    def __init__(self, classifier: Classifier, sample: Tensor) -> None:
+    def __init__(self, classifier: Classifier, sample: Tensor, judges: bool) -> None:
         if any(tensor.is_inference() for tensor in itertools.chain(classifier.parameters(), classifier.buffers())):
             classifier = copy.deepcopy(classifier)  # autograd cannot use weights made under inference_mode
         self.classifier, self.device = classifier, classifier.device
-        self.survey = survey(classifier, sample[:2].to(self.device))
+        self.survey = survey(classifier, sample[:2].to(self.device), judges)
+        self.rounding = rounding(classifier, self.survey.images)
         self.passes, self.setup = Passes(), Passes(self.survey.passes)
         self.plain = Path(unsquash=self.survey.squash is not None and classifier.access == "gradients")
+        self.reference = self.survey.logits
         with self.setting_up():
-            self.reference = self.logits(self.survey.images, self.plain) if self.plain.unsquash else self.survey.logits
+            if self.plain.unsquash:
+                self.reference = self.logits(self.survey.images, self.plain)
+            elif self.survey.reading.probabilities and classifier.access == "gradients":
+                with suppress(RuntimeError, TypeError):  # the device, or a later step, has no float64
+                    self.reference = self.logits(self.survey.images, wide := Path(wide_softmax=True))
+                    self.plain = wide
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -58,28 +66,39 @@ class Runner:
         finally:
             self.setup, self.passes = self.setup + self.passes, outer
 
-    @cached_property
-    def rounding(self) -> float:
-        """How far logits may move with the batch size, as a share of their size."""
-        dtype = self.classifier.dtype or self.survey.images.dtype
-        if dtype == torch.float32 and self.device.type == "cuda" and torch.backends.cudnn.allow_tf32:
-            return 1e-3
-        return {torch.float64: 1e-12, torch.float32: 1e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
+    def logits(
+        self, x: Tensor, path: Path, smoothing: Tensor | None = None, watcher: TorchFunctionMode | None = None
+    ) -> Tensor:
+        """On the empty path they come from the model as the user gave it. `watcher` sees each call first."""
+        if self.survey.per_image and len(x) > 1:
+            widths = [None] * len(x) if smoothing is None else smoothing.split(1)
+            return torch.cat([self.logits(row, path, w, watcher) for row, w in zip(x.split(1), widths, strict=True)])
 
-    def logits(self, x: Tensor, path: Path, smoothing: Tensor | None = None) -> Tensor:
+        def model(x: Tensor) -> Tensor:
+            with watcher or nullcontext():
+                return self.classifier(x)
+
         self.passes.forward += len(x)
-        if path == Path() and not x.requires_grad:
-            scores, unsquashed = self.classifier(x.clone()), False
-        else:
-            scores, unsquashed = run_on_path(self.classifier, x, path, smoothing)
-        return self.survey.reading.logits(as_table(scores, len(x)), unsquashed)
+        with (
+            buffers_kept(self.classifier) if self.survey.stateful else nullcontext(),
+            without_checkpointing() if self.survey.checkpoints else nullcontext(),
+        ):
+            if path == Path() and not x.requires_grad:
+                scores, unsquashed = model(x.clone()), None
+            else:
+                scores, unsquashed = run_on_path(model, x, path, smoothing)
+        before = None if unsquashed is None else as_table(unsquashed, len(x))
+        logits = self.survey.reading.logits(as_table(scores, len(x)), before)
+        return logits.to(self.survey.logits.dtype) if path.wide_softmax else logits
 
     def differentiate(
         self, x: Tensor, objective: Callable[[Tensor], Tensor], path: Path, smoothing: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         differentiable = self.survey.connected or path != replace(self.plain, weights=path.weights)
         with torch.set_grad_enabled(differentiable):
-            x = x.detach().requires_grad_(differentiable)
+            x = (x.detach().clamp(path.inset, 1 - path.inset) if path.inset else x.detach()).requires_grad_(
+                differentiable
+            )
             logits = self.logits(x, path, smoothing)
             values = objective(logits)
             columns = [values.sum()] if values.dim() == 1 else values.sum(0).unbind()
