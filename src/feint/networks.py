@@ -39,6 +39,27 @@ class _ChannelsLast(nn.Module):
         return x.permute(0, 2, 3, 1)
 
 
+class AveragePool(nn.Module):
+    """`nn.AdaptiveAvgPool2d`, for which MPS has no kernel unless the sizes divide."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.size = height, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2] % self.size[0] == 0 and x.shape[3] % self.size[1] == 0:
+            return nn.functional.adaptive_avg_pool2d(x, self.size)
+        rows, columns = (_windows(before, after).to(x) for before, after in zip(x.shape[2:], self.size, strict=True))
+        return torch.einsum("nchw,hi,wj->ncij", x, rows, columns)
+
+
+def _windows(before: int, after: int) -> Tensor:
+    """(before, after): each column averages the places that its window overlaps."""
+    places, windows = torch.arange(before)[:, None], torch.arange(after)
+    overlaps = ((places + 1) * after > windows * before) & (places * after < (windows + 1) * before)
+    return overlaps / overlaps.sum(0)
+
+
 class MaxMin(nn.Module):
     """Sorts each channel of the first half with its partner in the second. It keeps the gradient's length."""
 
@@ -129,7 +150,7 @@ class Network(nn.Sequential):
             layers.append(LengthPool())
             features = layers[-1](features)
         if max(features.shape[2:]) > widest and not blueprint.is_lipschitz:
-            layers.append(nn.AdaptiveAvgPool2d((min(widest, features.shape[2]), min(widest, features.shape[3]))))
+            layers.append(AveragePool(min(widest, features.shape[2]), min(widest, features.shape[3])))
             features = layers[-1](features)
         layers += [_ChannelsLast(), nn.Flatten()] if blueprint.name == "resnet" else [nn.Flatten()]
         for before, after in zip([features.numel(), *widths], [*widths, blueprint.classes], strict=True):

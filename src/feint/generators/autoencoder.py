@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from feint.generators.base import Generator, Purpose, activated
+from feint.networks import AveragePool
 
 TEXTURES, CELLS, TILE = 16, 28, 56
 
@@ -24,7 +25,7 @@ class Autoencoder(Generator):
         super().__init__(purpose)
         channels, height, width = purpose.shape
         self.encoder = nn.Sequential(
-            nn.AdaptiveAvgPool2d(2 * CELLS),
+            AveragePool(2 * CELLS, 2 * CELLS),
             activated(nn.Conv2d(channels, 32, 4, 2, 1)),
             activated(nn.Conv2d(32, 32, 4, 2, 1)),
             nn.Conv2d(32, TEXTURES, 3, 1, 1),

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from feint.core.aids import Surrogate
 from feint.core.batch import Batch, as_pixels
+from feint.core.copying import moved
 from feint.core.execution.evaluator import Objective
 from feint.core.execution.isolation import generator_states, restore_generators
 from feint.core.execution.memory import memory_kept
@@ -35,8 +36,11 @@ class Pool:
         for batch in filter(len, map(Batch.readable, batches)):
             if batch.labels is None:
                 raise InputError("Training needs labels.")
-            levels = (batch.images * 255).round_()
-            images.append((levels.byte() if torch.equal(levels / 255, batch.images) else batch.images).cpu())
+            pixels = batch.images.cpu()
+            levels = (pixels * 255).round_()
+            # But for the last bit: on CUDA, k / 255 is k * (1 / 255).
+            is_whole = torch.allclose(levels / 255, pixels, rtol=2 * torch.finfo(pixels.dtype).eps, atol=0)
+            images.append(levels.byte() if is_whole else pixels)
             classes.append(batch.labels.cpu())
         if not images:
             raise InputError("There is no image to fit on.")
@@ -56,8 +60,8 @@ class Pool:
         return Pool(self.images[rows], self.classes[rows])
 
     def pixels(self, rows: Tensor | slice, device: torch.device) -> Tensor:
-        images = self.images[rows].to(device)
-        return images / 255 if images.dtype == torch.uint8 else images
+        images = self.images[rows]
+        return moved(images / 255 if images.dtype == torch.uint8 else images, device)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.batch import as_pixels
+from feint.core.copying import moved
 from feint.core.execution.isolation import seeded
 from feint.core.norms import L2, LINF, unit
 from feint.errors import InputError
@@ -72,10 +73,10 @@ class Perturber(Generator):
         if pixels.shape[1:] != self.purpose.shape:
             raise InputError(f"The perturbation is for images of {self.purpose.shape}, not {tuple(pixels.shape[1:])}.")
         if self.is_per_image:
-            delta = torch.cat([self(part.to(self.device)).to(pixels) for part in pixels.split(32)])
+            delta = torch.cat([self(moved(part, self.device)) for part in pixels.split(32)])
         else:
-            delta = self.sample(1, seed).to(pixels)
-        return (pixels + delta).clamp_(0, 1)
+            delta = self.sample(1, seed)
+        return (pixels + delta.to(pixels.device)).clamp_(0, 1)
 
 
 class Pattern(Perturber):
