@@ -16,6 +16,7 @@ from feint.attacks import DGA, GradCAM
 from feint.comparing.leak import Gap, Leak
 from feint.explaining.metrics import spearman
 
+blank_maps_allowed = pytest.mark.filterwarnings("ignore:.*zero everywhere")
 PLAIN = {
     "saliency": lambda model, x, y: attr.Saliency(model).attribute(x, y),
     "gradient-x-input": lambda model, x, y: attr.InputXGradient(model).attribute(x, y),
@@ -89,6 +90,7 @@ def test_gradcam_finds_the_last_feature_maps(build, layer, side):
     assert expected.any() and torch.allclose(maps, expected, atol=1e-3 * float(expected.detach().max()))
 
 
+@blank_maps_allowed
 @pytest.mark.parametrize("kind", ["timm", "torchvision", "swin"])
 def test_gradcam_reads_a_transformers_tokens(kind):
     if kind == "swin":
@@ -191,7 +193,7 @@ def test_any_method_can_guide_it_and_every_pass_is_stated(method):
     model, images, labels = convolutional(count=2)
     counting = Counting(model)
     result = feint.attack(counting, images, labels, DGA(explanation=method), eps=0.01, queries=15, access="scores")
-    assert result.queries.max() == 15 and 0 <= counting.forwards - (result.queries + result.checks).sum() <= 8
+    assert result.queries.max() == 15 and counting.forwards == result.forward_passes
 
 
 def test_a_functions_own_explanation_leaks_what_matters():
@@ -240,3 +242,150 @@ def test_the_audits_gallery_shows_the_map_before_and_after(cli):
         Path(f"out/gallery/{exhibit['index']}-map-{when}.png").read_bytes() for when in ("before", "after")
     )
     assert exhibit["explanation"] == "gradcam" and before != after
+
+
+def hooked_cam(model, layer, images, as_maps=lambda values: values):
+    """Grad-CAM by a hook and autograd alone."""
+    seen = []
+    hook = layer.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    (gradient,) = torch.autograd.grad(model.eval()(images).amax(1).sum(), seen)
+    hook.remove()
+    cam = (as_maps(seen[0].detach()) * as_maps(gradient).mean((2, 3), keepdim=True)).sum(1, keepdim=True).relu()
+    assert cam.any()
+    return nn.functional.interpolate(cam, images.shape[2:], mode="bilinear")[:, 0]
+
+
+def patches(tokens):
+    return tokens[:, -16:].mT.unflatten(2, (4, 4))
+
+
+def same_maps(maps, expected):
+    return torch.allclose(maps, expected, atol=1e-3 * float(expected.abs().max()))
+
+
+class Tokens(nn.Module):
+    """A transformer on (L, N, D) with `extra` tokens, of which the first is read."""
+
+    def __init__(self, extra=1, norm=nn.LayerNorm):
+        super().__init__()
+        self.patch, self.extra = nn.Conv2d(3, 8, 4, 4), nn.Parameter(torch.randn(extra, 1, 8))
+        self.norms, self.head = nn.ModuleList(norm(8) for _ in range(3)), nn.Linear(8, 3)
+        self.attentions = nn.ModuleList(nn.MultiheadAttention(8, 2) for _ in range(2))
+
+    def features(self, x):
+        x = torch.cat([self.extra.expand(-1, len(x), -1), self.patch(x).flatten(2).permute(2, 0, 1)])
+        for norm, attention in zip(self.norms, self.attentions, strict=False):
+            x = x + attention(*[norm(x)] * 3)[0]
+        return self.norms[2](x)[0]
+
+    def forward(self, x):
+        return self.head(self.features(x))
+
+
+@blank_maps_allowed
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_gradcam_on_clip_reads_the_image_tower(prompts):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 9, "bos_token_id": 0, "eos_token_id": 2}
+    config = transformers.CLIPConfig(text_config=text, vision_config=sizes | {"image_size": 16, "patch_size": 4})
+    clip, words, images = transformers.CLIPModel(config), torch.randint(9, (prompts, 17)), torch.rand(6, 3, 16, 16)
+    model = Wrapped(nn.Identity(), after=lambda x: 20 + clip(words, x).logits_per_image)
+    model.clip = clip
+    expected = hooked_cam(model, clip.vision_model.encoder.layers[1].layer_norm1, images, patches)
+    assert same_maps(feint.explain(model, images), expected)
+    with pytest.raises(feint.InputError, match="depend on the image"):
+        feint.explain(model, images, layer="clip.text_model.final_layer_norm")
+
+
+@blank_maps_allowed
+@pytest.mark.parametrize(("extra", "norm", "count"), [(1, nn.LayerNorm, 17), (5, nn.RMSNorm, 8)])
+def test_gradcam_reads_tokens_with_the_images_second(extra, norm, count):
+    model, images = Tokens(extra, norm), torch.rand(count, 3, 16, 16)
+    for name, layer in ((None, model.norms[1]), ("norms.0", model.norms[0])):
+        expected = hooked_cam(model, layer, images, lambda tokens: patches(tokens.transpose(0, 1)))
+        assert same_maps(feint.explain(model, images, "gradcam", layer=name), expected)
+
+
+@blank_maps_allowed
+@pytest.mark.parametrize("cut", [torch.no_grad(), torch.inference_mode(), lambda run: lambda x: run(x).detach()])
+def test_gradcam_reaches_a_backbone_without_gradients(cut):
+    images, tokens = torch.rand(6, 3, 16, 16), Tokens()
+    body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    for owner, features, layer, as_maps in (
+        (body, body, body[2], lambda maps: maps),
+        (tokens, tokens.features, tokens.norms[1], lambda values: patches(values.transpose(0, 1))),
+    ):
+        whole, frozen = (Wrapped(tokens.head, lambda x, run=run: run(x).clone()) for run in (features, cut(features)))
+        whole.owner = frozen.owner = owner
+        expected = hooked_cam(whole, layer, images, as_maps)
+        owner.requires_grad_(owner is tokens)
+        assert same_maps(feint.explain(frozen, images, "gradcam"), expected)
+
+
+@blank_maps_allowed
+def test_gradcam_passes_over_a_branch_that_does_not_count():
+    (model, images, _), unused = convolutional(), nn.Conv2d(3, 2, 1).double()
+    both = Wrapped(nn.Identity(), after=lambda x: (model(x), unused(x)))
+    both.parts = nn.ModuleList([model, unused])
+    assert same_maps(feint.explain(both, images), hooked_cam(model, model[2], images))
+
+
+@blank_maps_allowed
+def test_a_named_layer_is_read_as_the_model_computes_it(cli, demo_model, fashion):
+    """The first convolution, which the fast path would merge with its batch norm."""
+    expected = hooked_cam(demo_model, demo_model[0], fashion[0][:4])
+    assert same_maps(feint.explain(demo_model, fashion[0][:4], layer="0"), expected)
+    np.savez("data.npz", x=fashion[0][:4].numpy())
+    words = "explain", "demo:standard", "data.npz", "--layer"
+    assert cli(*words, "0", "--out", "out")[0] == 0 and same_maps(torch.tensor(np.load("out/gradcam.npy")), expected)
+    assert "has no layer 'conv'" in cli(*words, "conv")[1] and "Only gradcam" in cli(*words, "0", "-m", "saliency")[1]
+    swin = timm.models.SwinTransformer(16, 2, embed_dim=8, depths=(1, 1), num_heads=(1, 1), window_size=4)
+    expected = hooked_cam(swin, swin.layers[0], images := torch.rand(4, 3, 16, 16), lambda maps: maps.movedim(3, 1))
+    assert same_maps(feint.explain(swin, images, layer="layers.0"), expected)
+
+
+def test_a_map_of_zeros_is_never_silent(cli):
+    images = torch.rand(2, 3, 16, 16)
+    with pytest.warns(UserWarning, match="gradcam map is zero everywhere for 2 images"):
+        assert not feint.explain(Tokens(), images, layer="norms.2").any()
+    np.savez("data.npz", x=images.numpy())
+    status, printed = cli("explain", f"{__file__}:Tokens", "data.npz", "--layer", "norms.2", "--out", "out")
+    assert status == 0 and "zero everywhere" in printed
+    assert [finding["code"] for finding in json.loads(Path("out/result.json").read_text())["warnings"]] == ["blank-map"]
+
+
+@blank_maps_allowed
+@pytest.mark.parametrize(
+    "rectifier",
+    [
+        nn.ReLU6(inplace=True),
+        nn.functional.relu6,
+        nn.Hardtanh(0, 2),
+        nn.Threshold(0, 0),
+        lambda x: x.clamp(min=0),
+        lambda x: x.clip_(0, 6),
+        lambda x: torch.maximum(torch.zeros(()), x),
+    ],
+)
+def test_guided_backprop_guides_any_form_of_rectifier(rectifier):
+    first, head, images = nn.Conv2d(3, 4, 3), nn.Linear(16, 3), torch.rand(4, 3, 4, 4).requires_grad_()
+    first.weight.data *= 20
+    model = nn.Sequential(Wrapped(first, lambda x: x.clamp(0, 1), rectifier), nn.Flatten(), head)
+    hidden = rectifier(first(images))
+    (expected,) = torch.autograd.grad(hidden, images, head.weight[1].relu().view(4, 2, 2).expand_as(hidden))
+    assert same_maps(feint.explain(model, images, "guided-backprop", classes=1), expected.mean(1))
+
+
+def smooth():
+    clipped = Wrapped(nn.Conv2d(3, 2, 3), lambda x: x.clamp(0, 1), nn.Hardtanh())
+    return nn.Sequential(clipped, nn.GELU(), nn.Flatten(), nn.Linear(8, 3))
+
+
+def test_guided_backprop_needs_a_rectifier(cli):
+    with pytest.raises(feint.InputError, match="no ReLU or other rectifier"):
+        feint.explain(smooth(), images := torch.rand(2, 3, 4, 4), "guided-backprop")
+    np.savez("data.npz", x=images.numpy())
+    words = "explain", f"{__file__}:smooth", "data.npz", "--samples", 1, "--steps", 2, "--out", "out", "-m"
+    assert cli(*words, "guided-backprop")[0] == 2 and cli(*words, "all")[0] == 0
+    assert Path("out/saliency.npy").exists() and not Path("out/guided-backprop.npy").exists()

@@ -23,6 +23,9 @@ def command(
     target: Annotated[
         str | None, Option(help="The class to explain, by number or name. Default: the predicted.")
     ] = None,
+    layer: Annotated[
+        str | None, Option(help="Grad-CAM's layer, named as in named_modules(). Default: the last with a gradient.")
+    ] = None,
     score: Annotated[bool, Option("--score", help="Rank the methods, beside a random map.")] = False,
     metrics: Annotated[str | None, Option(help="For --score, as deletion,insertion. Default: nearly all.")] = None,
     neighbours: Annotated[int, Option(help="Noisy copies per image for the stability metrics.")] = 5,
@@ -45,4 +48,5 @@ def command(
     is_scored = score or metrics is not None
     names = options.words(method or ("all" if is_scored else "auto"))
     card = Scorecard(options.words(metrics) if metrics else USUAL, neighbours) if is_scored else None
-    run_explain(request, names, Explainer("auto", samples, noise, steps, window), card, leak, counterfactual)
+    settings = Explainer("auto", samples, noise, steps, window, layer=layer)
+    run_explain(request, names, settings, card, leak, counterfactual)

@@ -1,6 +1,7 @@
 """Carrying out `feint explain`."""
 
 import dataclasses
+from collections import Counter
 
 from feint.cli import loading, options
 from feint.cli.ending import conclude
@@ -9,17 +10,20 @@ from feint.cli.request import Request
 from feint.comparing.leak import measure_leak
 from feint.core.norms import LINF
 from feint.core.threat import Threat
-from feint.explaining.lens import Lens
+from feint.errors import InputError
+from feint.explaining.lens import Lens, blank_findings
 from feint.explaining.methods import Explainer
 from feint.explaining.scoring import Scorecard, explainers_for
 from feint.io.atlas import Atlas
-from feint.io.stored import StoredExplanation
+from feint.io.stored import StoredExplanation, StoredFinding
 from feint.lipschitz.counterfactuals import transport
 
 
 def run_explain(
     request: Request, names: list[str], settings: Explainer, card: Scorecard | None, leaks: bool, counterfactual: bool
 ) -> None:
+    if leaks and settings.layer is not None:
+        raise InputError("--leak measures the layer that feint chooses; leave out --layer.")
     eps = options.number(request.eps or "", "--eps")
     Threat(LINF, eps, request.queries)
     sets = loading.data_sets(request, [request.model])
@@ -28,13 +32,14 @@ def run_explain(
     recipe = loading.recipe(request, sets, norm=LINF.name, eps=(eps,), attack=",".join(names), settings=described)
     folder = loading.free_folder(request, recipe)
 
-    lens, watch = Lens(data.classifier, request.seed), data.watch(request.allow_chance)
+    lens, watch, blank = Lens(data.classifier, request.seed), data.watch(request.allow_chance), Counter[str]()
     with Atlas(folder, recipe, data) as atlas, counting("explain", len(data)) as advance:
         for batch in data.readable(atlas.unjudged):
             with lens.on(dataclasses.replace(batch, labels=batch.targets)) as question:
                 explainers = explainers_for(question, None if names == ["all"] else names, settings, card is not None)
                 maps = {name: question.maps(explainer) for name, explainer in explainers.items()}
                 watch.see(question.evaluator, answers := question.answers.cpu(), batch.labels)
+                blank += question.blank(maps)
                 if card is not None:
                     card.add(question, maps, explainers)
                 atlas.add(batch, question.classes.cpu().masked_fill(answers < 0, -1), maps)
@@ -57,6 +62,7 @@ def run_explain(
         methods=list(maps),
         gallery=atlas.gallery,
         unjudged=atlas.unjudged,
+        warnings=[StoredFinding(**vars(finding)) for finding in blank_findings(blank)],
         ranking=card.ranking if card else [],
         leak=leak,
         counterfactuals=atlas.counterfactuals,

@@ -1,6 +1,8 @@
 """Explaining a stream of images with one model, and `feint.explain`."""
 
-from collections.abc import Iterator
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,8 +14,11 @@ from torch import Tensor
 from feint.core import random
 from feint.core.batch import Batch, block_size
 from feint.core.classifier import Classifier, Model, as_classifier
+from feint.core.copying import moved
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
+from feint.core.findings import Finding
+from feint.errors import InputError
 from feint.explaining.methods import ONE_PASS, Explainer, Method
 
 
@@ -48,6 +53,10 @@ class Question:
         self.logits, maps = explainer(self.evaluator, self.images, self.asked, self.keys, True)
         return maps
 
+    def blank(self, maps: Mapping[str, Tensor]) -> Counter[str]:
+        """By method, how many images with an answer have a map that is zero everywhere."""
+        return Counter({name: int((~own.flatten(1).any(1) & (self.answers >= 0)).sum()) for name, own in maps.items()})
+
     def at(self, images: Tensor) -> Self:
         return replace(self, images=images, asked=self.classes)
 
@@ -71,7 +80,7 @@ class Lens:
     def on(self, batch: Batch) -> Iterator[Question]:
         """About the batch's labels or, if it has none, the model's predictions."""
         with borrowed(self.classifier, batch.noise_seed(self.seed)):
-            images = batch.images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
+            images = moved(batch.images, self.classifier.device)
             evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images)
             if batch.labels is not None:
                 evaluator.require_class(int(batch.labels.max()))
@@ -84,6 +93,25 @@ class Lens:
         return batch.blocks(block_size(batch.images[0].numel(), self.classifier.device))
 
 
+def blank_findings(blank: Counter[str]) -> list[Finding]:
+    findings = []
+    for name, count in (+blank).items():
+        cause = f"The {name} map is zero everywhere for {count:,} image{'s' * (count != 1)}, and shows nothing there."
+        remedy = "Try another layer (--layer, or layer=) or method." if name == "gradcam" else "Try another method."
+        findings.append(Finding("blank-map", cause, remedy))
+    return findings
+
+
+def warn_of(blank: Counter[str]) -> None:
+    for finding in blank_findings(blank):
+        warnings.warn(str(finding), stacklevel=3)
+
+
+def require_gradcam(layer: str | None, methods: Collection[str]) -> None:
+    if layer is not None and "gradcam" not in methods:
+        raise InputError(f"Only gradcam takes a layer, and the maps would be by {', '.join(methods)}.")
+
+
 def explain(
     model: Model,
     images: Any,
@@ -94,14 +122,18 @@ def explain(
     noise: float = 0.2,
     steps: int = 50,
     window: int | None = None,
+    layer: str | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
 ) -> Tensor:
     """A map (N, H, W) of what each image's class rests on. docs/explanations.md describes each argument."""
-    explainer, lens = Explainer(method, samples, noise, steps, window), Lens(as_classifier(model, device), seed)
-    maps = []
+    explainer = Explainer(method, samples, noise, steps, window, layer=layer)
+    lens, maps, blank = Lens(as_classifier(model, device), seed), [], Counter[str]()
     for block in lens.blocks(images, classes):
         with lens.on(block) as question:
+            require_gradcam(layer, [name := explainer.resolved(question.evaluator)])
             found = question.maps(explainer).masked_fill(question.answers.view(-1, 1, 1) < 0, torch.nan)
+            blank += question.blank({name: found})
             maps.append(found.to(block.images.device))
+    warn_of(blank)
     return torch.cat(maps)

@@ -1,22 +1,24 @@
 """The attribution methods: Captum's, run on the fast path."""
 
+import difflib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from feint.core import random
-from feint.core.classifier import explanation_in, scores_in
+from feint.core.classifier import Classifier, explanation_in, scores_in
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.outputs import as_table
 from feint.core.execution.patience import Again
 from feint.errors import InputError
-from feint.explaining.taps import Guided, Spot, SpotFinder, Tap
+from feint.explaining.taps import Guided, Spot, Tap, find_spot
 
 Method = Literal[
     "auto",
@@ -31,10 +33,16 @@ Method = Literal[
     "random",
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
-STANDARD = METHODS[1:-2]
 ONE_PASS = "saliency", "gradient-x-input", "guided-backprop", "gradcam"
 
-_SPOTS: weakref.WeakKeyDictionary[Evaluator, Spot | None] = weakref.WeakKeyDictionary()
+LACKS = {
+    "own": "returns no maps",
+    "gradcam": "has no feature maps that depend on the image and get a gradient",
+    "guided-backprop": "has no ReLU or other rectifier that feint can guide, so the map would be the plain gradient",
+}
+
+_SPOTS: weakref.WeakKeyDictionary[Evaluator, dict[str | None, Spot | None]] = weakref.WeakKeyDictionary()
+_GUIDED: weakref.WeakKeyDictionary[Evaluator, bool] = weakref.WeakKeyDictionary()
 
 
 def _captum() -> Any:
@@ -51,6 +59,7 @@ class Explainer:
     steps: int = 50
     window: int | None = None
     signed: bool = False
+    layer: str | None = None
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -96,29 +105,76 @@ class Explainer:
 
     def resolved(self, evaluator: Evaluator) -> Method:
         """The method, if this model allows it. `auto` is the model's own maps, or Grad-CAM, or the next best."""
-        possible = available(evaluator)
         if self.method == "auto":
-            return next(method for method in ("own", "gradcam", "saliency", "occlusion") if method in possible)
-        if self.method not in possible:
-            lack = {"own": "returns no maps", "gradcam": "has no feature maps that feint can reach"}
+            preferred: tuple[Method, ...] = "own", "gradcam", "saliency", "occlusion"
+            return next(method for method in preferred if self.allows(evaluator, method))
+        if not self.allows(evaluator, self.method):
+            lack = LACKS.get(self.method, "gives too little")
             raise InputError(
-                f"{self.method} cannot be used: the model {lack.get(self.method, 'gives too little')}. "
-                f"Choose from {', '.join(possible)}."
+                f"{self.method} cannot be used: the model {lack}. Choose from {', '.join(self.available(evaluator))}."
             )
         return self.method
 
+    def available(self, evaluator: Evaluator) -> list[Method]:
+        return [method for method in METHODS[1:] if self.allows(evaluator, method)]
 
-def available(evaluator: Evaluator) -> list[Method]:
-    if evaluator.access == "labels":
-        raise InputError("A model that gives only labels cannot be explained.")
-    if evaluator.classifier.opaque:
-        return ["own", "occlusion", "random"] if evaluator.survey.explains else ["occlusion", "random"]
-    if evaluator not in _SPOTS:
-        sample = evaluator.survey.images[:1]
+    def allows(self, evaluator: Evaluator, method: Method) -> bool:
+        if evaluator.access == "labels":
+            raise InputError("A model that gives only labels cannot be explained.")
+        if method == "own":
+            return evaluator.survey.explains
+        if evaluator.classifier.opaque:
+            return method in ("occlusion", "random")
+        if method == "gradcam":
+            return _spot(evaluator, self.layer) is not None
+        return method != "guided-backprop" or _can_be_guided(evaluator)
+
+
+def _trial(evaluator: Evaluator, x: Tensor, watcher: Any) -> Tensor:
+    """With both the top and the bottom logit, since one of them may be a constant."""
+    with torch.no_grad():  # these are chosen on first use, by passes that need no graph
+        evaluator.routes.path(True), evaluator.routes.detour()
+    logits = evaluator.differentiable(x, True, watcher)
+    return logits.max(1).values - 0.5 * logits.min(1).values
+
+
+def _spot(evaluator: Evaluator, layer: str | None) -> Spot | None:
+    if layer not in (spots := _SPOTS.setdefault(evaluator, {})):
+        module = None if layer is None else _module(evaluator.classifier, layer)
+        if module is not None:  # on the fast path, a convolution's output has the next batch norm in it
+            evaluator.routes.give_up_shortcuts()
         with evaluator.setting_up():
-            evaluator.differentiable(sample, True, finder := SpotFinder(sample))
-        _SPOTS[evaluator] = finder.spot
-    return [method for method in (*STANDARD, "random") if method != "gradcam" or _SPOTS[evaluator]]
+            spots[layer] = find_spot(partial(_trial, evaluator), evaluator.survey.images[:1], module)
+    if layer is not None and spots[layer] is None:
+        raise InputError(
+            f"The layer {layer!r} gives no feature maps or patch tokens that depend on the image and lead to the "
+            "scores; name another, or none."
+        )
+    return spots[layer]
+
+
+def _module(model: nn.Module, name: str) -> nn.Module:
+    """By its name in the user's model, or in a Classifier round it."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    while isinstance(model, Classifier):
+        model = model.get_submodule("model")
+        modules |= dict(model.named_modules(remove_duplicate=False))
+    if name not in modules:
+        nearest = difflib.get_close_matches(name, [known for known, _ in model.named_modules() if known], 5, 0)
+        raise InputError(f"The model has no layer {name!r}; the nearest in named_modules() are {', '.join(nearest)}.")
+    if isinstance(modules[name], torch.jit.ScriptModule):
+        raise InputError(f"The layer {name!r} is TorchScript, which hides its output; give the model as Python code.")
+    return modules[name]
+
+
+def _can_be_guided(evaluator: Evaluator) -> bool:
+    if evaluator not in _GUIDED:
+        with evaluator.setting_up(), torch.enable_grad():
+            x = evaluator.survey.images[:1].detach().requires_grad_()
+            if (score := _trial(evaluator, x, guided := Guided())).requires_grad:
+                torch.autograd.grad(score, x, allow_unused=True)
+        _GUIDED[evaluator] = guided.used
+    return _GUIDED[evaluator]
 
 
 def _own(evaluator: Evaluator, x: Tensor, again: Again | None) -> tuple[Tensor, Tensor]:
@@ -196,7 +252,7 @@ def _occlusion(subject: _Subject, settings: Explainer) -> Tensor:
 
 
 def _gradcam(subject: _Subject, settings: Explainer) -> Tensor:
-    spot = _SPOTS[subject.evaluator]
+    spot = _spot(subject.evaluator, settings.layer)
     assert spot is not None
     tap = Tap(spot)
     # Detached, so that nothing before the tap is kept for a backward pass.

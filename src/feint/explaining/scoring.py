@@ -1,7 +1,7 @@
 """Ranking the methods for a model, and `feint.score_explanations`."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -15,8 +15,8 @@ from feint.core.classifier import Model, as_classifier
 from feint.core.text import markdown_table
 from feint.errors import InputError
 from feint.explaining import metrics as measures
-from feint.explaining.lens import Lens, Question
-from feint.explaining.methods import Explainer, Method, available
+from feint.explaining.lens import Lens, Question, require_gradcam, warn_of
+from feint.explaining.methods import Explainer, Method
 
 # Each metric, and whether higher is better.
 METRICS = {
@@ -138,9 +138,11 @@ def explainers_for(
     question: Question, methods: Sequence[str] | None, settings: Explainer, control: bool
 ) -> dict[str, Explainer]:
     """By name; every method that the model allows if none is named. The control is a random map."""
-    names = [*(methods or available(question.evaluator)[:-1]), *["random"] * control]
+    names = [*(methods or settings.available(question.evaluator)[:-1]), *["random"] * control]
     wanted = [replace(settings, method=name) for name in names]  # type: ignore[arg-type]
-    return {explainer.resolved(question.evaluator): explainer for explainer in wanted}
+    explainers: dict[str, Explainer] = {explainer.resolved(question.evaluator): explainer for explainer in wanted}
+    require_gradcam(settings.layer, explainers)
+    return explainers
 
 
 def score_explanations(
@@ -150,6 +152,7 @@ def score_explanations(
     *,
     metrics: Sequence[str] = USUAL,
     classes: Any = None,
+    layer: str | None = None,
     neighbours: int = 5,
     scale: measures.Scale = "probability",
     seed: int = 0,
@@ -157,14 +160,17 @@ def score_explanations(
 ) -> Scorecard:
     """Score methods by name, beside a random map, or maps (N, H, W) of your own, given by name in a dict."""
     card, lens = Scorecard(metrics, neighbours, scale), Lens(as_classifier(model, device), seed)
-    names = [methods] if isinstance(methods, str) else methods
+    names, blank = [methods] if isinstance(methods, str) else methods, Counter[str]()
     for block in lens.blocks(images, classes):
         with lens.on(block) as question:
             if isinstance(names, Mapping):
-                card.add(question, {name: _given(maps, block.indices, question) for name, maps in names.items()}, {})
-                continue
-            explainers = explainers_for(question, names, Explainer(), control=True)
-            card.add(question, {name: question.maps(explainer) for name, explainer in explainers.items()}, explainers)
+                explainers, maps = {}, {name: _given(own, block.indices, question) for name, own in names.items()}
+            else:
+                explainers = explainers_for(question, names, Explainer(layer=layer), control=True)
+                maps = {name: question.maps(explainer) for name, explainer in explainers.items()}
+            card.add(question, maps, explainers)
+            blank += question.blank(maps)
+    warn_of(blank)
     return card
 
 

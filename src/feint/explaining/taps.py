@@ -8,95 +8,219 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import wrap_torch_function
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from feint.core.execution.calls import Arguments, Interceptor, Keywords
+from feint.core.execution.calls import ENTRIES, Arguments, Interceptor, Keywords, argument
+from feint.core.execution.detours import straight_through
 
-ATTENTIONS = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward", "softmax"})
+CONVOLUTIONS, NORMS = ("conv2d", "convolution"), ("layer_norm", "rms_norm")
 MOST_EXTRA_TOKENS = 8
+# The position and the keyword of the lower bound. A call is a rectifier if that is 0.
+LOWER_BOUNDS = {"hardtanh": (1, "min_val"), "threshold": (2, "value")}
+LOWER_BOUNDS |= dict.fromkeys(("clamp", "clip", "clamp_min"), (1, "min"))
+
+Call = tuple[str, int]
+"""A function's name, and which of its calls in a pass it is."""
+Score = Callable[[Tensor, Interceptor], Tensor]
+"""One differentiable value per image, from a watched pass."""
 
 
 @dataclass(frozen=True)
 class Spot:
-    """The result of the `turn`-th call of `name`. With `grid`, it holds tokens that follow `extra` others."""
+    """The result of `call`, with the images along `axis`. With `grid` its channels are last, after `extra` tokens.
 
-    name: str
-    turn: int
-    grid: tuple[int, int] | None = None
-    extra: int = 0
-
-
-class SpotFinder(Interceptor):
-    """Watch one pass, and read `spot`: the last feature maps before pooling, or None.
-
-    In a transformer with a class token, the last patch tokens never reach the scores. There the spot
-    is the layer norm in front of the last attention.
+    `through` says that its gradient has to pass `no_grad` or `detach`.
     """
 
-    def __init__(self, images: Tensor) -> None:
+    call: Call
+    axis: int
+    grid: tuple[int, int] | None
+    extra: int
+    module: nn.Module | None
+    through: bool
+
+    def maps(self, values: Tensor) -> Tensor:
+        """A view as (N, C, H, W)."""
+        values = values.movedim(self.axis, 0)
+        if self.grid is None:
+            return values
+        return (values[:, self.extra :].unflatten(1, self.grid) if values.dim() == 3 else values).movedim(3, 1)
+
+
+@wrap_torch_function(lambda x: (x,))
+def module_output(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+class _Watcher(Interceptor):
+    """Shows `visit` each result that may hold feature maps. What `module` returns is a call of `module_output`."""
+
+    def __init__(self, module: nn.Module | None, through: bool) -> None:
         super().__init__()
-        self.spot: Spot | None = None
-        self._count, self._aspect = len(images), images.shape[3] / images.shape[2]
+        self.module, self.through = module, through
         self._turns: Counter[str] = Counter()
-        self._size: tuple[int, ...] = ()
-        self._awaiting_attention: Spot | None = None
+
+    def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
+        raise NotImplementedError
 
     def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        if not self.through or name == "_set_grad_enabled" or (args and isinstance(args[0], nn.Parameter)):
+            return self._shown(name, function(*args, **kwargs), args)
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._shown(name, straight_through(name, function, args, kwargs), args)
+
+    def _shown(self, name: str, result: Any, args: Arguments) -> Any:
+        if not isinstance(result, Tensor) or result.dim() not in (3, 4) or not result.is_floating_point():
+            return result
         self._turns[name] += 1
-        result = function(*args, **kwargs)
-        if name in ATTENTIONS and (name != "softmax" or result.dim() > 2):
-            self.spot = self._awaiting_attention or self.spot
-        elif isinstance(result, Tensor) and result.dim() in (3, 4) and len(result) == self._count:
-            self._consider(Spot(name, self._turns[name]), result)
+        return self.visit((name, self._turns[name]), result, bool(args) and result is args[0])
+
+    def __enter__(self) -> Self:
+        def mark(module: nn.Module, inputs: object, output: object) -> object:
+            (first, *rest), structure = tree_flatten(output)
+            return tree_unflatten([module_output(first) if isinstance(first, Tensor) else first, *rest], structure)
+
+        self._hook = None if self.module is None else self.module.register_forward_hook(mark)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        super().__exit__(*error)
+
+
+class _Shapes(_Watcher):
+    def __init__(self, module: nn.Module | None, through: bool) -> None:
+        super().__init__(module, through)
+        self.shapes: dict[Call, torch.Size] = {}
+
+    def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
+        self.shapes[call] = result.shape
         return result
 
-    def _consider(self, spot: Spot, result: Tensor) -> None:
-        if spot.name == "layer_norm":
-            self._size = self._size if result.dim() == 4 else ()
-            self._consider_tokens(spot, math.prod(result.shape[1:-1]))
-            return
-        if spot.name in ("conv2d", "convolution") and math.prod(result.shape[2:]) > 1:
-            self._size = result.shape[2:]
-        if result.shape[2:] == self._size and not any(word in spot.name for word in ("pool", "dropout")):
-            self.spot = spot
 
-    def _consider_tokens(self, spot: Spot, tokens: int) -> None:
+class _Candidates(_Watcher):
+    """Watches two images. `shapes` are those for one, so the axis that has grown is the images'."""
+
+    def __init__(self, single: _Shapes, images: Tensor) -> None:
+        super().__init__(single.module, single.through)
+        self.found: dict[Spot, GradientEdge] = {}
+        self._shapes, self._anchor = single.shapes, images.new_zeros((), requires_grad=True)
+        self._size, self._is_convolved = (images.shape[2], images.shape[3]), False
+        self._channels = 0, 0  # their number and stride in the latest layer
+
+    def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
+        sides = enumerate(zip(self._shapes.get(call, ()), result.shape, strict=False))
+        axis = next((axis for axis, pair in sides if pair == (1, 2)), None)
+        if axis is None or (layout := self._layout(call[0], values := result.movedim(axis, 0))) is None:
+            return result
+        if torch.is_grad_enabled() and not torch.equal(*values):
+            edge = get_gradient_edge(result if result.requires_grad else result.add_(self._anchor))
+            self.found[Spot(call, axis, *layout, self.module, self.through)] = edge
+        return result
+
+    def _layout(self, name: str, values: Tensor) -> tuple[tuple[int, int] | None, int] | None:
+        """A candidate's `grid` and `extra`."""
+        shape, is_flat = values.shape, values.dim() == 3
+        if name in CONVOLUTIONS and not is_flat:
+            self._channels = shape[1], values.stride(1)
+            if shape[2] * shape[3] > 1:
+                self._size, self._is_convolved = (shape[2], shape[3]), True
+        elif name in (*NORMS, "linear"):
+            self._channels = shape[-1], values.stride(-1)
+        if self.module is not None:
+            if name != "module_output":
+                return None
+            if is_flat:
+                return self._grid(shape[1])
+            return ((shape[1], shape[2]) if (shape[3], values.stride(3)) == self._channels else None), 0
+        if is_flat:
+            is_residual = name in ("add", "add_") and shape[2] == self._channels[0]
+            return self._grid(shape[1]) if name in NORMS or is_residual else None
+        if name in NORMS and (grid := self._grid(shape[1] * shape[2])) == (shape[1:3], 0):
+            return grid
+        is_map = self._is_convolved and shape[2:] == self._size and "pool" not in name and "dropout" not in name
+        return (None, 0) if is_map else None
+
+    def _grid(self, tokens: int) -> tuple[tuple[int, int], int] | None:
+        """That of the latest convolution, or else one of the same proportions."""
+        if 0 <= (extra := tokens - math.prod(self._size)) <= MOST_EXTRA_TOKENS:
+            return self._size, extra
+        aspect = self._size[1] / self._size[0]
         for extra in range(min(MOST_EXTRA_TOKENS + 1, tokens - 1)):
-            width = max(1, round(math.sqrt((tokens - extra) * self._aspect)))
-            if round(width / self._aspect) * width == tokens - extra:
-                found = Spot(spot.name, spot.turn, ((tokens - extra) // width, width), extra)
-                self.spot, self._awaiting_attention = (self.spot, found) if extra else (found, None)
-                return
+            width = max(1, round(math.sqrt((tokens - extra) * aspect)))
+            if round(width / aspect) * width == tokens - extra:
+                return ((tokens - extra) // width, width), extra
+        return None
 
 
-class Tap(Interceptor):
+def find_spot(score: Score, image: Tensor, module: nn.Module | None) -> Spot | None:
+    """The last candidate that depends on the image and gets a gradient; failing that, one whose gradient is zero.
+
+    A transformer's candidates are its norms or, if it calls none of torch's, its residual sums.
+    """
+    shift = 0.25 + 0.5 * torch.rand(image.shape, generator=torch.Generator().manual_seed(0)).to(image)
+    pair = torch.cat([image, (image + shift) % 1])  # they differ in every pixel
+    connected = None
+    for through in (False, True):
+        score(image, single := _Shapes(module, through))
+        with torch.enable_grad():
+            total = score(pair, candidates := _Candidates(single, pair)).sum()
+        has_norms = any(spot.call[0] in NORMS for spot in candidates.found)
+        for spot, edge in reversed(candidates.found.items()) if total.requires_grad else ():
+            if has_norms and spot.grid and spot.call[0] not in NORMS:
+                continue
+            (gradient,) = torch.autograd.grad(total, [edge], retain_graph=True, allow_unused=True)
+            if gradient is not None and spot.maps(gradient).nan_to_num(0).any():
+                return spot
+            if gradient is not None:
+                connected = connected or spot
+    return connected
+
+
+class Tap(_Watcher):
     """Sends the spot's values, as (N, C, H, W), through `layer`, where Captum can hook them."""
 
     def __init__(self, spot: Spot) -> None:
-        super().__init__()
-        self.spot, self.layer, self._turn = spot, nn.Identity(), 0
+        super().__init__(spot.module, spot.through)
+        self.spot, self.layer = spot, nn.Identity()
 
-    def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        result = function(*args, **kwargs)
-        self._turn += name == self.spot.name
-        if name != self.spot.name or self._turn != self.spot.turn:
+    def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
+        if call != self.spot.call:
             return result
-        values, extra = result.detach().clone(), self.spot.extra
-        if self.spot.grid is None:
-            return result.copy_(self.layer(values.requires_grad_()))  # a caller of relu_ may ignore what it returns
-        tokens = values.flatten(1, -2)
-        maps = self.layer(tokens[:, extra:].clone().mT.unflatten(2, self.spot.grid).requires_grad_())
-        tokens[:, extra:] = maps.flatten(2).mT
-        return tokens.view_as(result)
+        maps = self.spot.maps(values := result.detach().clone())
+        maps.copy_(self.layer(maps.clone().requires_grad_()))
+        return result.copy_(values) if in_place else values  # a caller of relu_ may ignore what it returns
 
 
 class Guided(Interceptor):
-    """Only positive gradients pass a ReLU (Springenberg et al., 2015)."""
+    """Only positive gradients pass a rectifier (Springenberg et al., 2015). `used` says that one has met a gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used = self._is_inside = False
 
     def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        result = function(*args, **kwargs)
-        if name.rstrip("_") == "relu" and result.requires_grad:
-            result.register_hook(lambda gradient: gradient.clamp_min(0))
+        result, kind = function(*args, **kwargs), name.strip("_")
+        self._is_inside |= name in ENTRIES  # in front of the first layer, a clamp only keeps pixels in range
+        is_rectifier = kind in ("relu", "relu6") or (self._is_inside and _is_bounded_by_zero(kind, args, kwargs))
+        if is_rectifier and isinstance(result, Tensor) and result.requires_grad:
+            result.register_hook(self._positive)
         return result
+
+    def _positive(self, gradient: Tensor) -> Tensor:
+        self.used = True
+        return gradient.clamp_min(0)
+
+
+def _is_bounded_by_zero(kind: str, args: Arguments, kwargs: Keywords) -> bool:
+    if kind in ("maximum", "max", "fmax"):
+        return any(isinstance(bound, Tensor) and not bound.requires_grad and not bound.any() for bound in args)
+    bound = argument(args, kwargs, *LOWER_BOUNDS[kind]) if kind in LOWER_BOUNDS else None
+    return bound is not None and not torch.as_tensor(bound).any()
