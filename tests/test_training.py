@@ -9,13 +9,18 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from toys import convolutional, linear
 
 import feint
+from feint.core.batch import Batch
 from feint.core.shelf import Shelf
-from feint.networks import BODIES, Blueprint, Network
+from feint.generators.fitting import Pool
+from feint.networks import BODIES, AveragePool, Blueprint, Network
 from feint.training import METHODS, TRADES, CatAndMouse, DeepFool, Fast, adversarial
+from feint.training.collapse import collapse
 from feint.training.course import Course, Move, away_from
 from feint.training.loop import Loop
 
@@ -203,3 +208,148 @@ def test_two_processes_train_one_model(fragile_and_robust, tmp_path):
     printed = subprocess.check_output(words, cwd=tmp_path, env=environment, text=True, timeout=200)
     assert printed.count("Report:") == 1
     assert json.loads((tmp_path / "net/result.json").read_text())["after"]["robust_accuracy"] > 0.8
+
+
+class Cached(nn.Linear):
+    """As LeViT: eval mode keeps what it derives from a weight until `train()` is called."""
+
+    cache = None
+
+    def train(self, mode=True):
+        self.cache = None if mode else self.cache
+        return super().train(mode)
+
+    def forward(self, x):
+        if not self.training and self.cache is None:
+            self.cache = 2 * self.weight
+        return x @ (2 * self.weight if self.training else self.cache).T + self.bias
+
+
+class Merging(nn.Linear):
+    """As LoRA: eval mode adds a second weight into the first."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.extra = nn.Parameter(torch.randn_like(self.weight))
+
+    def train(self, mode=True):
+        self.weight.data += (self.training - mode) * self.extra.data
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + self.training * (x @ self.extra.T)
+
+
+def dense(kind):
+    return nn.Sequential(nn.Flatten(), kind(108, 3))
+
+
+def with_stored_weights(model, folder):
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    return model.eval()
+
+
+@pytest.mark.parametrize("kind", [Cached, Merging])
+def test_the_returned_the_stored_and_the_audited_model_are_one(kind, tmp_path):
+    model, (_, images, labels) = dense(kind).eval(), linear(count=40, dtype=torch.float32)
+    before, test = model(images), (images[:4], labels[:4])
+    trained = feint.train(model, images, labels, "fast", epochs=1, batch=8, rate=0.1, test=test, out=tmp_path)
+    scores = trained.model(images)
+    assert torch.equal(model(images), before) and not torch.allclose(scores, before, atol=0.1)
+    for other in (with_stored_weights(dense(kind), tmp_path), feint.load_model(tmp_path, device="cpu")):
+        assert torch.allclose(other(images), scores, atol=1e-4)
+    assert torch.equal(trained.after.clean_prediction, scores[:4].argmax(1))
+    assert {finding.code for finding in trained.warnings} <= {"collapse"}
+
+
+@pytest.mark.parametrize("kind", [Cached, Merging])
+def test_the_inner_attack_sees_what_eval_mode_derives_from_the_newest_weights(kind):
+    model, (_, images, labels) = dense(kind), linear(dtype=torch.float32)
+    course = course_for(model, images, labels, 0.05)
+    for _ in range(2):
+        with torch.no_grad():
+            model[1].weight.normal_(std=0.1)
+        found = course.perturbed(images, away_from(labels), 1, 1, start=0)
+        x = images.clone().requires_grad_()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        assert model.training and ((found - images).sign() == x.grad.sign()).float().mean() > 0.95
+
+
+def test_state_outside_the_weights_is_named_and_not_audited(tmp_path):
+    class Drifting(nn.Linear):
+        shift = 0
+
+        def forward(self, x):
+            self.shift += self.training
+            return super().forward(x) + self.shift * torch.arange(3)
+
+    _, images, labels = linear(count=20, dtype=torch.float32)
+    trained = feint.train(dense(Drifting), images, labels, "standard", epochs=1, out=tmp_path)
+    assert "unsaved-state" in [finding.code for finding in trained.warnings]
+    assert torch.equal(trained.model(images), with_stored_weights(dense(Drifting), tmp_path)(images))
+
+
+def reparametrised():
+    """With each of torch's ways to compute a weight from others."""
+    torch.manual_seed(0)
+    utils = nn.utils
+    ways = utils.weight_norm, utils.spectral_norm, parametrizations.weight_norm, parametrizations.spectral_norm
+    first = prune.l1_unstructured(nn.Conv2d(3, 4, 3), "weight", 0.5)
+    layers = [first, nn.BatchNorm2d(4), *(way(nn.Conv2d(4, 4, 1)) for way in ways), nn.Flatten()]
+    return nn.Sequential(*layers, prune.ln_structured(nn.Linear(64, 3), "weight", 0.25, 2, 1))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_pruned_and_normalised_weights_are_trained_and_stored(cli):
+    _, images, labels = linear(count=24, dtype=torch.float32)
+    np.savez("data.npz", x=images.numpy(), y=labels.numpy())
+    options = "--steps", 1, "--epochs", 1, "--batch", 8, "--rate", 0.05, "--out", "net"
+    assert cli("train", f"{__file__}:reparametrised", "data.npz", *options)[0] == 0
+    original, trained = reparametrised().eval(), with_stored_weights(reparametrised(), Path("net"))
+    assert torch.allclose(feint.load_model("net", device="cpu")(images), trained(images), atol=1e-5)
+    assert not torch.allclose(original[0].weight, trained[0].weight, atol=1e-2)
+    assert torch.equal(original[0].weight == 0, trained[0].weight == 0)
+
+
+def test_a_built_in_network_that_was_pruned_is_stored_as_it_is(tmp_path):
+    model, (_, images, labels) = Network(Blueprint("cnn", (3, 6, 6), 3)), linear(count=20, dtype=torch.float32)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    trained = feint.train(model, images, labels, "standard", epochs=1, out=tmp_path)
+    assert torch.allclose(feint.load_model(tmp_path, device="cpu")(images), trained.model(images), atol=1e-5)
+    assert (trained.model.model[0].weight == 0).float().mean() == 0.5
+
+
+def test_one_class_for_all_is_a_collapse(cli):
+    images, labels = torch.rand(200, 1, 4, 4), (torch.arange(200) % 50 < 7).long()
+    np.savez("data.npz", x=images.numpy(), y=labels.numpy())
+    options = "-m", "fast", "--eps", 0.5, "--epochs", 1, "--batch", 16, "--holdout", "25%", "--out", "net"
+    printed = cli("train", "new:mlp", "data.npz", *options)[1]
+    for text in (printed, Path("net/report.html").read_text()):
+        assert "ended in a collapse" in text and "50 of 50 held-out" in text and "audited accuracy at" not in text
+    trained = feint.train("new:mlp", images, labels, "standard", epochs=1, batch=16, test=(images[:20], labels[:20]))
+    assert [finding.code for finding in trained.warnings] == ["collapse"]
+
+
+def test_a_good_model_on_unbalanced_data_is_no_collapse():
+    labels, same = (torch.arange(100) < 4).long(), torch.zeros(100, dtype=torch.long)
+    assert not collapse(labels, labels, None)
+    assert not collapse(same, same, None) and not collapse(same - 1, labels, None)
+    assert "class 1 (b) to 100 of 100" in collapse(same + 1, labels, ["a", "b"])[0].cause
+    assert collapse(same.index_fill(0, torch.tensor([7, 8]), 3), torch.arange(100) % 10, None)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((9, 25), (8, 8)), ((28, 32), (56, 56)), ((16, 8), (8, 8))])
+def test_pooling_has_torchs_values_without_its_kernel_for_sizes_that_do_not_divide(shape, size, monkeypatch):
+    x = torch.rand(2, 3, *shape)
+    expected = nn.functional.adaptive_avg_pool2d(x, size)
+    if shape != (16, 8):
+        monkeypatch.delattr(nn.functional, "adaptive_avg_pool2d")
+    assert torch.allclose(AveragePool(*size)(x), expected, atol=1e-6)
+
+
+def test_the_pool_ignores_how_a_device_divides_by_255():
+    levels = torch.arange(256.0).view(1, 1, 16, 16)
+    for images in (levels / 255, levels * (1 / 255)):
+        pool = Pool.of([Batch.of(images, [0])])
+        assert pool.images.dtype == torch.uint8 and torch.equal(pool.pixels(slice(1), images.device), levels / 255)
+    assert Pool.of([Batch.of(levels / 255.01, [0])]).images.dtype == torch.float32

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from feint.core.findings import Finding
 from feint.core.settings import setting
-from feint.training.course import Course, Move, away_from
+from feint.training.course import Course, Move, away_from, load_weights, weights_of
 from feint.training.objectives import USUAL_REACH, WATCHING_STEPS, Objective, mixed_loss
 
 
@@ -31,19 +31,19 @@ class Guarded(Objective):
         return int(course.memory["steps"]), USUAL_REACH / int(course.memory["steps"])
 
     def review(self, course: Course, epoch: int) -> Move:
-        move, weights = super().review(course, epoch), course.classifier.state_dict()
+        move, weights = super().review(course, epoch), weights_of(course.classifier)
         steps, step_size = self.attack(course)
         best = max((earlier.attacked for earlier in course.history), default=0)
         # An undefended model shows the gap too, so accuracy must also have fallen, or be next to nothing.
         is_suspect = epoch > 0 and steps < WATCHING_STEPS and move.attacked < max(0.05, 0.8 * best)
         if is_suspect and (own := course.accuracy_under(steps, step_size)) - move.attacked > self.gap:
-            course.classifier.load_state_dict({name: course.memory[f"sound.{name}"] for name in weights})
+            load_weights(course.classifier, {name: course.memory[f"sound.{name}"] for name in weights})
             course.memory["steps"] = torch.tensor(more := max(4, 2 * steps))
             cause = f"After epoch {epoch}, the attack trained on left {own:.0%} right but PGD-10 {move.attacked:.0%}."
             remedy = f"The weights went back to the last sound epoch, and any further ones used {more} steps."
             course.findings.append(Finding("catastrophic-overfitting", cause, remedy))
             return move
-        course.memory |= {f"sound.{name}": value.clone() for name, value in weights.items()}
+        course.memory |= {f"sound.{name}": value for name, value in weights.items()}
         return move
 
 
@@ -94,8 +94,8 @@ class TRADES(Iterated):
     beta: float = setting(6.0, "the weight of the divergence")
 
     def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
-        course.view.refresh()
-        clean = course.view.scores(x)
+        with course.evaluating() as view:
+            clean = view.scores(x)
         # The divergence has no slope at the image, and a start much closer than this is lost in bfloat16.
         perturbed = course.perturbed(x, lambda z, rows: divergence(clean[rows], z), *self.attack(course), start=0.5)
         first, second = course.forward(torch.cat([x, perturbed])).chunk(2)

@@ -1,6 +1,5 @@
 """`feint.train`."""
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +7,13 @@ from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 from torch.nn.utils import parametrize
 
 from feint.auditing.audit import Audit
 from feint.core.batch import Batch
 from feint.core.classifier import Classifier, Model, as_classifier, choose_device
+from feint.core.copying import copied
 from feint.core.digests import digest
 from feint.core.execution.isolation import seeded
 from feint.core.findings import Finding
@@ -30,7 +31,8 @@ from feint.lipschitz.constraint import constrain, release
 from feint.networks import Blueprint, Network, is_lipschitz
 from feint.training import METHODS, Objective, export
 from feint.training.certifiable import Transport
-from feint.training.course import Course, Move
+from feint.training.collapse import collapse
+from feint.training.course import Course, Move, load_weights, training_mode, weights_of
 from feint.training.loop import Loop, Schedule
 
 NEW = "new:"
@@ -130,15 +132,15 @@ def carry_out(
     classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
     if course.is_constrained:
         release(classifier.model)
-        classifier.eval()
-    classifier.zero_grad()
-    classifier.to(memory_format=torch.contiguous_format)
+    classifier, differences = _as_stored(classifier, original, sample[0][:16])
+    course.findings += differences
     if not accelerator.is_main_process:
         return Trained(classifier, course.history, course.findings, len(kept), None, None)
     if folder is not None:
         course.findings += export.write_model(folder, classifier, pool.pixels(slice(2), device), identity)
     job = Job(Audit(), (plan.threat,), "first", plan.seed)
     before, after = (run_job(job, model, judging(), pixels=False) for model in (original, classifier))
+    course.findings += collapse(after.clean_prediction, after.labels, classifier.class_names)
     return Trained(classifier, course.history, course.findings, len(kept), before, after)
 
 
@@ -146,22 +148,38 @@ def _has_bounded_slope(classifier: Classifier) -> bool:
     return is_lipschitz(classifier.model) or any(map(parametrize.is_parametrized, classifier.modules()))
 
 
+def _copy(original: Classifier, device: torch.device) -> Classifier:
+    """In eval mode. Weights that the user froze stay frozen, unless all are."""
+    with torch.inference_mode(False), training_mode(classifier := copied(original)):
+        if classifier.dtype != torch.float64:
+            classifier.float()
+        if not any(weight.requires_grad for weight in classifier.parameters()):
+            classifier.requires_grad_()
+        return classifier.to(device)
+
+
 def _trainable(original: Classifier, device: torch.device) -> Classifier:
-    """A copy. Weights that the user froze stay frozen, unless all are."""
-    classifier = copy.deepcopy(original).to(device)
-    if classifier.dtype != torch.float64:
-        classifier.float()
-    if not any(weight.requires_grad for weight in classifier.parameters()):
-        classifier.requires_grad_()
-    if (
-        isinstance(classifier.model, Network) and not is_lipschitz(classifier.model)
-    ) or classifier.hub:  # a user's own code may view its features flat
-        classifier.to(memory_format=torch.channels_last)
-    if is_lipschitz(classifier.model):
-        constrain(cast(Network, classifier.model))
-    for module in classifier.modules():
-        module.training = False
+    with training_mode(classifier := _copy(original, device)):
+        if is_lipschitz(classifier.model):
+            if export.is_altered(classifier.model):
+                raise InputError(
+                    "The 1-Lipschitz constraint would undo pruning and hooks; remove them before training."
+                )
+            constrain(cast(Network, classifier.model))
+        elif (isinstance(classifier.model, Network) or classifier.hub) and not export.is_altered(classifier.model):
+            classifier.to(memory_format=torch.channels_last)  # a user's own code may view its features flat
     return classifier
+
+
+def _as_stored(trained: Classifier, original: Classifier, images: Tensor) -> tuple[Classifier, list[Finding]]:
+    """The original with the trained weights. So the model that is audited and returned is the one that is stored."""
+    with seeded(0, trained.device):
+        load_weights(stored := _copy(original, trained.device), weights_of(trained))
+    if export.answer_alike(trained, stored, images):
+        return stored, []
+    cause = "Training changed something in the model that its state_dict lacks, such as a cache or a running mean."
+    remedy = "That is lost, and the audit is of the stored weights. Keep it in a buffer, or clear a cache in train()."
+    return stored, [Finding("unsaved-state", cause, remedy)]
 
 
 def _identity(classifier: Classifier, pool: Pool, plan: Plan) -> str:

@@ -1,14 +1,17 @@
 """The state of a training run, as the objectives see it."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feint.core.aids import Surrogate
 from feint.core.classifier import Classifier
 from feint.core.execution.evaluator import Objective
+from feint.core.execution.isolation import borrowed, set_mode
 from feint.core.findings import Finding
 from feint.core.losses import Goal, cross_entropy
 from feint.core.norms import Norm
@@ -62,6 +65,13 @@ class Course:
     def radius(self) -> float:
         return self.eps * min(1, 0.2 + self.done / WARM_UP)
 
+    @contextmanager
+    def evaluating(self) -> Iterator[Surrogate]:
+        """The model in eval mode. The fast path copies the weights only then, since `train()` may change them."""
+        with borrowed(self.view.classifier, None):
+            self.view.refresh()
+            yield self.view
+
     def perturbed(
         self,
         x: Tensor,
@@ -79,20 +89,40 @@ class Course:
             if start
             else x
         )
-        self.view.refresh()
-        for _ in range(steps):
-            ascent = self.norm.ascent(self.view.gradients(point, objective)[2])
-            point = self.norm.project(x, point.addcmul(ascent, bound, value=step_size), bound)
+        with self.evaluating() as view:
+            for _ in range(steps):
+                ascent = self.norm.ascent(view.gradients(point, objective)[2])
+                point = self.norm.project(x, point.addcmul(ascent, bound, value=step_size), bound)
         return point
 
     def accuracy(self, x: Tensor) -> float:
         """On a version of the watched images."""
-        self.view.refresh()
-        return float((self.view.scores(x, precise=True).argmax(1) == self.watched[1]).float().mean())
+        with self.evaluating() as view:
+            return float((view.scores(x, precise=True).argmax(1) == self.watched[1]).float().mean())
 
     def accuracy_under(self, steps: int, step_size: float) -> float:
         x, y = self.watched
         return self.accuracy(self.perturbed(x, away_from(y), steps, step_size, eps=self.eps))
+
+
+@contextmanager
+def training_mode(model: nn.Module) -> Iterator[None]:
+    """Weights are changed, read and loaded only in here, so that nothing a model derives for eval mode goes stale."""
+    set_mode(model, True)
+    try:
+        yield
+    finally:
+        set_mode(model, False)
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    with training_mode(model):
+        return copy.deepcopy(model.state_dict())
+
+
+def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    with training_mode(model):
+        model.load_state_dict(weights)
 
 
 def away_from(labels: Tensor) -> Objective:

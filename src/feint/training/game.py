@@ -37,10 +37,10 @@ class CatAndMouse(Objective):
         return Move(epoch, "defender", None, accuracy, self._under_newest(course) if epoch else accuracy)
 
     def respond(self, course: Course) -> Move:
-        course.view.refresh()
         purpose = Purpose(self.generator, course.pool.shape, course.norm.name, course.eps)
         method = METHODS[self.generator](steps=self.steps)
-        samples = fit_aimed(method, course.view, course.pool, purpose).sample(SAMPLES)
+        with course.evaluating() as view:
+            samples = fit_aimed(method, view, course.pool, purpose).sample(SAMPLES)
         course.memory["perturbations"] = torch.cat(
             [samples, course.memory.get("perturbations", samples[:0]).to(samples)]
         )

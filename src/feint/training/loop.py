@@ -18,7 +18,7 @@ from feint.core.shelf import Shelf, learning_state, restore_learning
 from feint.errors import InputError
 from feint.generators.fitting import Advance, jostled, warm_cosine
 from feint.lipschitz.constraint import keep_orthogonal, renew_weights
-from feint.training.course import Course, Move
+from feint.training.course import Course, Move, training_mode
 from feint.training.objectives import Objective
 
 WEIGHT_DECAY = 0.05
@@ -74,7 +74,8 @@ class Loop:
         progress = Progress()
         if shelf is not None and (stored := shelf.take()) is not None:
             groups, notes = stored
-            restore_learning(groups, course.classifier, self.optimiser, course.memory)
+            with training_mode(self._model):
+                restore_learning(groups, course.classifier, self.optimiser, course.memory)
             course.history = [Move(**move) for move in notes["history"]]
             course.findings = [Finding(**finding) for finding in notes["findings"]]
             progress = Progress(**notes.get("progress", {}))
@@ -91,7 +92,8 @@ class Loop:
                 course.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
                 self._note(self.objective.respond(course), start)
             if shelf is not None:
-                self._store(shelf, progress)
+                with training_mode(self._model):
+                    self._store(shelf, progress)
 
     def _store(self, shelf: Shelf, progress: Progress) -> None:
         course = self.course
@@ -114,17 +116,16 @@ class Loop:
         batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
         total, advance = torch.tensor(earlier.loss, device=device), advance or (lambda share: None)
         advance(earlier.steps / len(batches) / schedule.epochs)
-        self._set_training(True)
-        for number in range(earlier.steps, len(batches)):
-            course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
-            rows = batches[number][accelerator.process_index :: accelerator.num_processes]
-            with seeded(hash((course.seed, epoch, number, accelerator.process_index)), device):
-                total += self._step(pool.pixels(rows, device), pool.classes[rows].to(device))
-            advance(1 / len(batches) / schedule.epochs)
-            if shelf is not None and shelf.is_due:
-                self._store(shelf, Progress(number + 1, float(total), time.perf_counter() - start))
-        self._set_training(False)
-        renew_weights(course.classifier)
+        with training_mode(self._model):
+            for number in range(earlier.steps, len(batches)):
+                course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
+                rows = batches[number][accelerator.process_index :: accelerator.num_processes]
+                with seeded(hash((course.seed, epoch, number, accelerator.process_index)), device):
+                    total += self._step(pool.pixels(rows, device), pool.classes[rows].to(device))
+                advance(1 / len(batches) / schedule.epochs)
+                if shelf is not None and shelf.is_due:
+                    self._store(shelf, Progress(number + 1, float(total), time.perf_counter() - start))
+            renew_weights(course.classifier)
         if not math.isfinite(mean := float(total) / len(batches)):
             raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower rate.")
         return mean
@@ -147,7 +148,3 @@ class Loop:
         with torch.autocast(x.device.type, torch.bfloat16, enabled=own_choice):
             scores = self._model(x)
         return self.course.view.evaluator.survey.reading.logits(as_table(scores, len(x)))
-
-    def _set_training(self, training: bool) -> None:
-        for module in self._model.modules():  # exported models forbid `train()`
-            module.training = training
