@@ -4,7 +4,6 @@ from feint.io.stored import StoredTraining
 from feint.report import plots
 from feint.report.sheet import Section, Sheet, unjudged_sections
 from feint.report.wording import percent, threat
-from feint.training.collapse import COLLAPSE
 
 
 def training_sheet(result: StoredTraining) -> Sheet:
@@ -14,7 +13,7 @@ def training_sheet(result: StoredTraining) -> Sheet:
         f"{percent(after.robust_accuracy)}, from {percent(before.robust_accuracy)}; clean accuracy is "
         f"{percent(after.clean_accuracy)}, from {percent(before.clean_accuracy)}."
     )
-    if collapse := next((finding for finding in result.warnings if finding.code == COLLAPSE), None):
+    if collapse := next((finding for finding in result.warnings if finding.code == "collapse"), None):
         headline = f"The {method} training ended in a collapse. {collapse.cause} Its accuracy is no sign of robustness."
     facts = [("Trained on", f"{result.trained_on:,} images"), ("Time", f"{result.seconds:,.0f} s")]
     audits = [

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from feint.core.findings import Finding
 
-COLLAPSE = "collapse"
 NEARLY_ALL = 0.9
 
 
@@ -24,8 +23,8 @@ def collapse(predictions: Tensor, labels: Tensor, class_names: Sequence[str] | N
         return []
     name = f" ({class_names[favourite]})" if class_names and favourite < len(class_names) else ""
     cause = (
-        f"The trained model gives the class {favourite}{name} to {int(given.sum()):,} of {len(given):,} held-out images, "
-        f"and {own.float().mean():.0%} have that label."
+        f"The trained model gives the class {favourite}{name} to {int(given.sum()):,} of {len(given):,} held-out "
+        f"images, and {own.float().mean():.0%} have that label."
     )
     remedy = "Try a smaller eps, another rate, more epochs or balanced classes."
-    return [Finding(COLLAPSE, cause, remedy)]
+    return [Finding("collapse", cause, remedy)]
