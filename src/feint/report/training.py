@@ -13,6 +13,8 @@ def training_sheet(result: StoredTraining) -> Sheet:
         f"{percent(after.robust_accuracy)}, from {percent(before.robust_accuracy)}; clean accuracy is "
         f"{percent(after.clean_accuracy)}, from {percent(before.clean_accuracy)}."
     )
+    if collapse := next((finding for finding in result.warnings if finding.code == "collapse"), None):
+        headline = f"The {method} training ended in a collapse. {collapse.cause} Its accuracy is no sign of robustness."
     facts = [("Trained on", f"{result.trained_on:,} images"), ("Time", f"{result.seconds:,.0f} s")]
     audits = [
         [name, percent(audit.clean_accuracy), percent(audit.robust_accuracy), " to ".join(map(percent, audit.interval))]
