@@ -57,7 +57,9 @@ def require_one_device(name, args, kwargs):
     if name in INDEXING and is_there(args[0]):  # the indices may be on the CPU
         args = args[0], args[2:] if tensors(args[1]) else ()
     if name not in MAY_MIX and not all(is_there(each) or each.dim() == 0 for each in tensors((args, kwargs))):
-        raise RuntimeError(f"{name} expected all tensors to be on the same device")
+        raise RuntimeError(
+            f"{name} mixes devices: {[(each.shape, is_there(each)) for each in tensors((args, kwargs))]}"
+        )
 
 
 class Accelerator(TorchFunctionMode):

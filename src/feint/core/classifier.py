@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.access import Access, ArrayModel, checked_access, least
+from feint.core.copying import copied
 from feint.core.findings import Finding
 from feint.core.geometry import Geometry
 from feint.errors import InputError, ModelExit, first_line
@@ -125,7 +126,7 @@ def as_classifier(model: Model, device: str | torch.device | None = None, access
         classifier.named_access = access
     if device is None or choose_device(device) == classifier.device or classifier.opaque:
         return classifier
-    return copy.deepcopy(classifier).to(choose_device(device))
+    return copied(classifier).to(choose_device(device))
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:

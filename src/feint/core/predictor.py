@@ -5,6 +5,7 @@ from torch import Tensor
 from feint.core.batch import Batch
 from feint.core.chance import Watch
 from feint.core.classifier import Classifier
+from feint.core.copying import moved
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 
@@ -19,7 +20,7 @@ class Predictor:
     def __call__(self, images: Tensor) -> Tensor:
         """The classes; -1 where the model gave none."""
         with borrowed(self.classifier, self.seed):
-            x = self.classifier.fitted(images.to(self.classifier.device))
+            x = self.classifier.fitted(moved(images, self.classifier.device))
             self.evaluator = self.evaluator or Evaluator(self.classifier, x)
             return self.evaluator.answers(x).to(images.device)
 

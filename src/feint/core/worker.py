@@ -12,6 +12,7 @@ from feint.core.batch import Batch, block_size
 from feint.core.block import Block
 from feint.core.chance import Watch
 from feint.core.classifier import Classifier
+from feint.core.copying import moved
 from feint.core.diagnosis import diagnosed
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
@@ -78,7 +79,7 @@ class Worker:
         return dataclasses.replace(result, eps=self.job.eps, access=evaluator.access, stages=stages, observed=observed)
 
     def _on_device(self, images: Tensor) -> Tensor:
-        return images.to(self.classifier.device, copy=True, memory_format=torch.contiguous_format)
+        return moved(images, self.classifier.device)
 
 
 def run_job(

@@ -81,7 +81,7 @@ class Lens:
         """About the batch's labels or, if it has none, the model's predictions."""
         with borrowed(self.classifier, batch.noise_seed(self.seed)):
             images = moved(batch.images, self.classifier.device)
-            evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images)
+            evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images, judges=False)
             if batch.labels is not None:
                 evaluator.require_class(int(batch.labels.max()))
             keys = random.image_keys(self.seed, batch.indices.to(images.device))

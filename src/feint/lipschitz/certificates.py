@@ -12,6 +12,7 @@ from feint.core.batch import Batch, block_size
 from feint.core.block import NOT_A_NUMBER
 from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
+from feint.core.copying import moved
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.lipschitz.bounds import Bound, bound
@@ -50,7 +51,7 @@ def certificates(
     proof: Bound | None = None
     for batch in batches:
         with borrowed(classifier, batch.noise_seed(seed)):
-            images = batch.images.to(classifier.device)
+            images = moved(batch.images, classifier.device)
             evaluator = evaluator or Evaluator(classifier, images)
             prediction = evaluator.answers(images)
             if any(batch.errors or ()):

@@ -27,7 +27,7 @@ def constrain(network: Network) -> None:
             layer = torchlip.SpectralLinear(plain.in_features, plain.out_features)
         else:
             continue
-        layer.to(plain.weight).bias.copy_(plain.bias)
+        layer.to(plain.weight.device, plain.weight.dtype).bias.copy_(plain.bias)
         layer.parametrizations.weight.original.copy_(plain.weight)
         if not isinstance(layer, torchlip.FrobeniusLinear):
             layer.parametrizations.weight[0].n_power_iterations = POWER_ITERATIONS

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor
 
-from feint.core.execution.isolation import seeded
+from feint.core.execution.isolation import autocast, seeded
 from feint.core.execution.memory import memory_kept
 from feint.core.execution.outputs import as_table
 from feint.core.findings import Finding
@@ -145,6 +145,6 @@ class Loop:
 
     def _forward(self, x: Tensor) -> Tensor:
         own_choice = self.course.view.evaluator.routes.reduced and self.accelerator.mixed_precision == "no"
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=own_choice):
+        with autocast(x.device, own_choice):
             scores = self._model(x)
         return self.course.view.evaluator.survey.reading.logits(as_table(scores, len(x)))

@@ -96,7 +96,7 @@ class _Rewrite(calls.Interceptor):
             return function(*args, **kwargs)
         x = args[0].to(fast.weight.dtype)
         if self.path.reduced and x.dtype != torch.bfloat16:
-            with torch.autocast(x.device.type, enabled=False):
+            with autocast(x.device, False):
                 result = function(x, fast.weight, fast.bias, *args[3:], **kwargs)
             if self.path.weights is not None and id(args[1]) == self.path.weights.first:
                 result = result.bfloat16()

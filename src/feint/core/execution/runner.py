@@ -1,6 +1,5 @@
 """Single passes through one model, counted."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from feint.core.classifier import Classifier
+from feint.core.copying import copied
 from feint.core.execution.isolation import buffers_kept, without_checkpointing
 from feint.core.execution.outputs import as_table
 from feint.core.execution.rewrite import Path, run_on_path
@@ -43,7 +43,7 @@ class Runner:
 
     def __init__(self, classifier: Classifier, sample: Tensor, judges: bool) -> None:
         if any(tensor.is_inference() for tensor in itertools.chain(classifier.parameters(), classifier.buffers())):
-            classifier = copy.deepcopy(classifier)  # autograd cannot use weights made under inference_mode
+            classifier = copied(classifier)  # autograd cannot use weights made under inference_mode
         self.classifier, self.device = classifier, classifier.device
         self.survey = survey(classifier, sample[:2].to(self.device), judges)
         self.rounding = rounding(classifier, self.survey.images)

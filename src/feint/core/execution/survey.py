@@ -1,5 +1,6 @@
 """A first look at a model, on two images: how to read it, and what would mislead an attack."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,7 @@ from feint.errors import InputError, ModelError, first_line
 
 # A fair coin shows one side this often in a row once in 65,000 times. More repeats catch rarer events.
 REPEATS, REPEATS_AFTER_A_DRAW = 16, 64
+MOST_PIXELS = 2048**2
 LIBRARIES = "torch.", "torchvision.", "timm.", "transformers.", "feint."  # they draw from global generators only
 BATCH_DEPENDENCE = "batch norm without running statistics, or a softmax over the first dimension"
 
@@ -49,6 +51,11 @@ def rounding(classifier: Classifier, images: Tensor) -> float:
 
 def survey(classifier: Classifier, images: Tensor, judges: bool = True, per_image: bool = False) -> Survey:
     """A model that `judges` examples is searched harder for noise."""
+    if math.prod(images.shape[2:]) > MOST_PIXELS:
+        raise InputError(
+            f"The model would get images of {images.shape[3]} x {images.shape[2]}, over the limit of {MOST_PIXELS:,} "
+            "pixels, as a search keeps dozens of copies of each; give the size at which it works with --size."
+        )
     per_image |= classifier.batch_size == 1
     images = images[:1] if per_image else images
     passes, whole, explains, written = 0, False, False, list[str]()
