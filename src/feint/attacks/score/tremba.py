@@ -55,7 +55,7 @@ class TREMBA(Attack):
         run, steps = run.branch(), self.steps or run.allowance(5000)
         if (channels := self._network.purpose.shape[0]) != run.images.shape[1]:
             raise InputError(f"The generator is for images of {channels} channels, not {run.images.shape[1]}.")
-        network = copy.deepcopy(self._network).to(run.images)
+        network = copy.deepcopy(self._network).to(run.images.device, run.images.dtype)
 
         def image(codes: Tensor) -> Tensor:
             return network.decode(codes, run.images).sign_().mul_(run.eps).add_(run.images).clamp_(0, 1)
