@@ -8,6 +8,7 @@ from PIL import Image
 from test_data import model, read, shades, write
 
 import feint
+from feint.io.datasets import open_source
 
 
 def png(shade):
@@ -33,7 +34,13 @@ def test_shards_are_one_data_set(tmp_path):
         shard(tmp_path / f"test-0000{number}-of-00002.parquet", rows, [row % 3 for row in rows])
     assert shades(read(tmp_path)) == list(range(200))
     shard(tmp_path / "train-00000-of-00001.parquet", [1], [1])
-    with pytest.raises(feint.InputError, match=r"several splits.*test\*.*train\*"):
+    assert len(read(tmp_path)) == 200 and open_source(str(tmp_path), train=True).names == ["1.png"]
+    shard(tmp_path / "validation" / "0000.parquet", [3], [1])
+    with pytest.raises(feint.InputError, match=r"test, train, validation; .* --split"):
+        read(tmp_path)
+    assert open_source(str(tmp_path), split="validation").names == ["3.png"]
+    shard(tmp_path / "french" / "test-0.parquet", [3], [1])
+    with pytest.raises(feint.InputError, match=r"several data sets.*french/test\*"):
         read(tmp_path)
     sample = read(tmp_path / "test*.parquet", limit=20)
     assert shades(sample) == sample.indices.tolist() and sample.labels.tolist() == (sample.indices % 3).tolist()

@@ -16,16 +16,26 @@ from feint.core.execution.memory import bound_kernel_caches
 from feint.core.splits import split
 from feint.errors import InputError
 from feint.io import output
-from feint.io.datasets import DataSet, is_named, open_source
-from feint.io.limits import read_text
+from feint.io.classes import read_classes
+from feint.io.datasets import DataSet, open_source
 from feint.io.models import load_model
+from feint.io.sources import Source
 from feint.io.stored import Recipe
 
 
 def class_names(request: Request) -> list[str] | None:
-    return (
-        None if request.classes is None else [line.strip() for line in read_text(request.classes).strip().split("\n")]
-    )
+    return None if request.classes is None else read_classes(request.classes)
+
+
+def source(request: Request, data: str, split: str | None, train: bool = False) -> Source:
+    return open_source(data, request.root, train, split, options.numbers(request.pixel_range, "--pixel-range"))
+
+
+def data_set(request: Request, images: Source, model: Classifier) -> DataSet:
+    data = DataSet(images, model, request.limit, request.seed)
+    if request.classes is not None:
+        data.require_named_classes()
+    return data
 
 
 def _load(request: Request, model: str, **options: Any) -> Classifier:
@@ -55,10 +65,10 @@ def other_models(request: Request, models: list[str] | None) -> dict[str, Classi
 
 def data_sets(request: Request, models: Sequence[str]) -> dict[str, DataSet]:
     """The data as each model reads it."""
-    source = open_source(request.data, request.root)
+    images = source(request, request.data, request.split)
     loaded = {model: classifier(request, model) for model in models}
     bound_kernel_caches(loaded.values())
-    found = {model: DataSet(source, each, request.limit, request.seed) for model, each in loaded.items()}
+    found = {model: data_set(request, images, each) for model, each in loaded.items()}
     for data in found.values():
         if request.save_images and data.shape[0] not in (1, 3):
             raise InputError(f"--save-images needs images of 1 or 3 channels, not {data.shape[0]}.")
@@ -72,10 +82,11 @@ def split_data(request: Request, data: DataSet, most: int | None = None) -> tupl
     if request.test is None:
         parts = split(len(data), options.share(request.holdout, "--holdout") or 0, request.seed, most)
         return data.subset(parts[0]), data.subset(parts[1])
-    test = DataSet(open_source(request.test, request.root), data.classifier, most, request.seed)
-    if request.test == request.data and not (request.command == "train" and is_named(request.data, request.root)):
+    held_out = source(request, request.test, request.split if request.command == "train" else None)
+    test = DataSet(held_out, data.classifier, most, request.seed)
+    if request.test == request.data and held_out.split == data.source.split:
         raise InputError("--test is DATA itself; judge on other images, or leave it out to hold some back.")
-    if {*map(Path.resolve, test.source.files)} & {*map(Path.resolve, data.source.files)}:
+    if data.shares_images(test):
         raise InputError("--test shares files with DATA; judge on other images, or leave it out to hold some back.")
     if test.shape != data.shape:
         raise InputError(f"--test has images of {tuple(test.shape)}, and DATA of {tuple(data.shape)}; give --size.")

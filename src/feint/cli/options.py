@@ -45,6 +45,12 @@ SaveImages = Annotated[bool, Option("--save-images", help="Write the examples as
 Limit = Annotated[int | None, Option(help="Use a seeded sample of this many images.")]
 Seed = Annotated[int, Option(help="For the sample and the attacks.", min=0, max=2**32 - 1, metavar="INTEGER")]
 Root = Annotated[Path | None, Option(metavar="DIR", help="Where a data set given by name is kept.")]
+Split = Annotated[
+    str | None, Option(metavar="NAME", help="The split of DATA to judge on, as val or test. Default: the held-out one.")
+]
+PixelRange = Annotated[
+    str | None, Option(metavar="LOW,HIGH", help="The stored values of black and white, as 0,4095 or -1,1.")
+]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="A state dict or .safetensors file for the model.")]
 WeightsKey = Annotated[
     str | None, Option(metavar="KEY", help="Which state dict to take from a checkpoint that holds several.")

@@ -10,7 +10,7 @@ import typer
 
 from feint.cli import options
 
-READING = "limit", "seed", "root", "device"
+READING = "limit", "seed", "root", "split", "pixel_range", "device"
 LOADING = "out", *READING, "weights", "weights_key", "mean", "std", "size", "classes"
 JUDGING = *LOADING, "batch_size", "allow_chance"
 SEARCHING = "norm", "eps", "queries", "access", *JUDGING, "precision", "workers", "ray_address"
@@ -37,6 +37,8 @@ class Request:
     limit: options.Limit = None
     seed: options.Seed = 0
     root: options.Root = None
+    split: options.Split = None
+    pixel_range: options.PixelRange = None
     weights: options.Weights = None
     weights_key: options.WeightsKey = None
     mean: options.Mean = None

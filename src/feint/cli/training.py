@@ -21,7 +21,7 @@ from feint.core.shelf import CHECKPOINT
 from feint.errors import InputError
 from feint.io import output
 from feint.io.classes import UNKNOWN, whole_number
-from feint.io.datasets import DataSet, is_named, open_source
+from feint.io.datasets import DataSet
 from feint.io.sources import Source
 from feint.io.stored import Accuracies, StoredFinding, StoredTraining, Unjudged
 from feint.training.api import MOST_AUDITED, NEW, Plan, carry_out, launch, new_network
@@ -30,18 +30,18 @@ AUDITED_AT_ONCE = 256  # beside the training images
 
 
 def run_train(request: Request, plan: Plan) -> None:
-    if request.test is None and is_named(request.data, request.root):
+    source = loading.source(request, request.data, None, train=True)
+    if request.test is None and (len(source.splits) > 1 or request.split is not None):
         request = dataclasses.replace(request, test=request.data)
-    source = open_source(request.data, request.root, train=True)
     if source.labels is None:
         raise InputError(f"Training needs labels, and {request.data} has none.")
     model = _new(request, source) if request.model.startswith(NEW) else loading.classifier(request, request.model)
     bound_kernel_caches([model])
-    data = DataSet(source, model, request.limit, request.seed)
+    data = loading.data_set(request, source, model)
     model.class_names = None if data.class_names is None else list(data.class_names)
     learning, judging = loading.split_data(request, data, MOST_AUDITED)
     if judging.labels is None:
-        raise InputError(f"The audit needs labels, and {request.test} has none.")
+        raise InputError(f"The held-out images of {request.test} have no labels; give the training images alone.")
     settings = plan.objective.settings() | {name: float(value) for name, value in vars(plan.schedule).items()}
     settings |= {"judged_on": judging.fingerprint()[:16]}
     threat = {"norm": plan.threat.norm.name, "eps": (plan.threat.eps or 0,)}

@@ -5,11 +5,34 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from feint.errors import InputError
+from feint.io.limits import read_text
 
 SYNSET = re.compile(r"n\d{8}")
 NUMBER = re.compile(r"-?\d{1,15}([.,]\d*)?(e\+\d\d)?", re.ASCII | re.IGNORECASE)
+NUMBERED = re.compile(r"(\d{1,9})\s*[,;:|\s]\s*(.+)", re.ASCII)
+TRUTH_NAMES = "truelabel", "trueclass", "groundtruth", "truth", "ytrue"
+LABEL_NAMES = "label", *TRUTH_NAMES, "labels", "class", "classid", "classname", "category", "synset", "y"
+HEADINGS = {*LABEL_NAMES, "classes", "classnames", "categories", "name", "names", "labelname", "labelnames"}
+
+
+def heading_key(heading: str) -> str:
+    return "".join(filter(str.isalnum, heading.casefold()))
+
+
+def read_classes(path: Path) -> list[str]:
+    """One name per line, perhaps under a header, and perhaps each after its number."""
+    lines = [name for line in read_text(path).split("\n") if (name := line.strip().strip(",;\t "))]
+    if lines and all(heading_key(cell) in {*HEADINGS, "id", "index"} for cell in re.split("[,;\t|]", lines[0])):
+        del lines[0]
+    if not lines:
+        raise InputError(f"{path} names no classes; write one name per line.")
+    numbered = {int(match[1]): match[2] for match in map(NUMBERED.fullmatch, lines) if match}
+    if sorted(numbered) == list(range(len(lines))):
+        lines = [numbered[number] for number in range(len(lines))]
+    return [line[1:-1].replace('""', '"') if re.fullmatch('".+"', line) else line for line in lines]
 
 
 def whole_number(label: str) -> int | None:
@@ -116,6 +139,8 @@ class ClassMap:
         whole, synonyms = defaultdict(set), defaultdict(set)
         for number, name in enumerate(self.names or ()):
             whole[_key(name)].add(number)
+            if synset := SYNSET.match(name):
+                whole[synset.group()].add(number)
             for synonym in name.split(","):
                 synonyms[_key(synonym)].add(number)
         return whole, synonyms
@@ -125,10 +150,12 @@ class ClassMap:
         """Synsets stand for class numbers only if the model's names are ImageNet's, in ImageNet's order."""
         from timm.data import ImageNetInfo, infer_imagenet_subset
 
-        subset = infer_imagenet_subset({"num_classes": self.count})
+        has_background = self.count == 1001  # before the others, as in TensorFlow's models, or after them
+        subset = infer_imagenet_subset({"num_classes": self.count - has_background})
         if subset is None or self.names is None:
             return {}
-        pairs = zip(self.names, imagenet_names(subset), strict=True)
-        if sum(_key(ours.split(",")[0]) == _key(theirs.split(",")[0]) for ours, theirs in pairs) < 0.9 * self.count:
-            return {}
-        return {synset: {number} for number, synset in enumerate(ImageNetInfo(subset).label_names())}
+        ours, theirs = ([_key(name.split(",")[0]) for name in names] for names in (self.names, imagenet_names(subset)))
+        for first in range(1 + has_background):
+            if sum(map(str.__eq__, ours[first:], theirs)) >= 0.9 * self.count:
+                return {synset: {number} for number, synset in enumerate(ImageNetInfo(subset).label_names(), first)}
+        return {}

@@ -1,11 +1,15 @@
 """Every DATA that the command line takes, as a stream of batches for one model."""
 
 import copy
+import hashlib
 import itertools
+import math
+import os
 import random
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +21,7 @@ from feint.core.aids import Donors
 from feint.core.batch import Batch, block_size
 from feint.core.chance import Watch
 from feint.core.classifier import Classifier
-from feint.core.digests import digest, file_digest
+from feint.core.digests import file_digest
 from feint.core.execution.evaluator import Evaluator
 from feint.core.execution.isolation import borrowed
 from feint.errors import InputError
@@ -25,7 +29,9 @@ from feint.io import arrays, folders, parquet, tables
 from feint.io.classes import UNKNOWN, ClassMap
 from feint.io.images import UnreadableImage, is_image
 from feint.io.models import input_channels
+from feint.io.ranges import FEWEST_SEEN, PixelRange
 from feint.io.sources import Loader, Source
+from feint.io.splits import choose_split
 from feint.io.stored import Unjudged
 
 MOST_AT_ONCE = 1024
@@ -33,32 +39,59 @@ UNREADABLE = "the file could not be read"
 FORMS = f"a folder, an image, a labels .csv, an .npz, a .parquet, demo:fashion, {', '.join(arrays.NAMED_SETS)}"
 
 
-def is_named(spec: str, root: Path | None) -> bool:
-    return spec in arrays.NAMED_SETS and (root is not None or not Path(spec).exists())
+def open_source(
+    spec: str,
+    root: Path | None = None,
+    train: bool = False,
+    split: str | None = None,
+    pixel_range: Sequence[float] | None = None,
+) -> Source:
+    """Of data with splits, the one named `split`; without a name the held-out one or, for `train`, the training one.
+
+    `pixel_range` has the stored values of black and white, for arrays and for image files of more than 8 bits.
+    """
+    if pixel_range is not None and not (len(pixel_range) == 2 and 0 < pixel_range[1] - pixel_range[0] < math.inf):
+        raise InputError("--pixel-range takes the values of black and white, the lower first, as 0,4095.")
+    source = _open(spec, root, train, split)
+    if split is not None and source.split is None:
+        raise InputError(f"{spec} has no splits; leave out --split.")
+    return source if pixel_range is None else replace(source, pixel_range=(pixel_range[0], pixel_range[1]))
 
 
-def open_source(spec: str, root: Path | None = None, train: bool = False) -> Source:
-    """`train` takes the training split of a data set that is given by name."""
+def _open(spec: str, root: Path | None, train: bool, split: str | None) -> Source:
     path = Path(spec)
     if spec.startswith("demo:") and spec[5:] in demo.DATA:
-        return arrays.from_npz(demo.DATA[spec[5:]])
-    if is_named(spec, root):
-        return arrays.from_torchvision(spec, root, train)
-    if (path / "labels.csv").is_file() and not folders.has_class_folders(path):
-        return tables.from_table(path / "labels.csv")
+        return arrays.from_npz(demo.DATA[spec[5:]], train, split)
+    if spec in arrays.NAMED_SETS and (root is not None or not path.exists()):
+        return arrays.from_torchvision(spec, root, train, split)
     if not folders.has_images(path) and (shards := parquet.shards_of(path)):
-        return parquet.from_parquet(shards)
+        if list(shards) == [""]:
+            return parquet.from_parquet(shards[""])
+        split = choose_split(path, shards, train, split)
+        return replace(parquet.from_parquet(shards[split]), split=split, splits=list(shards))
     if path.is_dir():
-        return folders.from_folder(path)
+        return _open_folder(path, train, split)
     if not path.is_file():
         raise InputError(f"There is no data at {spec}; DATA is {FORMS}.")
     if path.suffix.lower() == ".npz":
-        return arrays.from_npz(path)
+        return arrays.from_npz(path, train, split)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return tables.from_table(path)
     if is_image(path.name):
-        return folders.from_image(path)
+        return folders.from_files(path.parent, [path.name])
     raise InputError(f"{spec} is not a kind of data that feint reads; DATA is {FORMS}.")
+
+
+def _open_folder(path: Path, train: bool, split: str | None) -> Source:
+    table = path / "labels.csv"
+    if table.is_file() and len(folders.subfolders(path)) < 2:
+        return tables.from_table(table)
+    if not (splits := folders.split_folders(path)):
+        return folders.from_folder(path)
+    if table.is_file():
+        raise InputError(f"{path} has both splits and a labels.csv; give the table, or one split, by its path.")
+    split = choose_split(path, splits, train, split)
+    return replace(_open_folder(splits[split], train, None), split=split, splits=list(splits))
 
 
 class DataSet:
@@ -69,8 +102,12 @@ class DataSet:
             raise InputError(f"--limit must be at least 1, not {limit}.")
         self.source, self.classifier = source, classifier
         count = len(source.names)
-        self.indices = sorted(random.Random(seed).sample(range(count), min(count, limit or count)))
-        self._channels = input_channels(classifier)
+        self.indices: Sequence[int] = range(count)
+        if limit is not None and limit < count:
+            self.indices = sorted(random.Random(seed).sample(range(count), limit))
+        self._scale, self._channels = PixelRange(source), input_channels(classifier)
+        if self._channels is None:  # a set of colour photographs may begin with a grey one
+            self._channels = max((len(image) for _, image in self._first(FEWEST_SEEN)), default=None)
         self.shape = self._first_image.shape
         self._channels = self.shape[0]
         self._classes = ClassMap(classifier.class_names, self._count_classes)
@@ -133,10 +170,29 @@ class DataSet:
         return None if self.targets is None else int(self.targets[0])
 
     def fingerprint(self) -> str:
-        files = self.source.files
-        files = [files[index] for index in self.indices] if self.source.has_file_per_image else files
-        columns = [None if values is None else values.tolist() for values in (self.labels, self.targets)]
-        return digest(repr((self.source.names, self.indices, list(map(file_digest, files)), columns)).encode())
+        source, found = self.source, hashlib.sha256()
+        files = map(file_digest, source.paths(self.indices))
+        for part in itertools.chain([source.split, source.pixel_range], source.names, self.indices, files):
+            found.update(ascii(part).encode() + b"\n")
+        for values in (self.labels, self.targets):
+            found.update(b"None" if values is None else values.numpy().tobytes())
+        return found.hexdigest()
+
+    def shares_images(self, other: "DataSet") -> bool:
+        ours, theirs = self.source, other.source
+        if not ours.has_file_per_image and ours.splits == theirs.splits and ours.split != theirs.split:
+            return False  # one file may hold several splits
+        files = set(map(os.path.realpath, theirs.paths(range(len(theirs.names)))))
+        return not files.isdisjoint(map(os.path.realpath, ours.paths(range(len(ours.names)))))
+
+    def require_named_classes(self) -> None:
+        """Takes a pass through the model."""
+        names, count = len(self.classifier.class_names or ()), self._count_classes()
+        if count not in (names, UNKNOWN):
+            raise InputError(
+                f"--classes gives {names} names, but the model has {count} classes; "
+                "write one name per line for each, and nothing else."
+            )
 
     def batches(self, indices: Sequence[int] | None = None, size: int | None = None) -> Iterator[Batch]:
         """The next block is decoded while the caller works on this one."""
@@ -162,12 +218,15 @@ class DataSet:
 
     def sample(self) -> Batch:
         """The first two images that can be read."""
-        loaded = zip(self.indices, map(self._load, self.source.loaders(self.indices)), strict=True)
-        readable = dict(itertools.islice(((index, image) for index, image in loaded if isinstance(image, Tensor)), 2))
+        readable = dict(self._first(2))
         return self._batch(list(readable), list(readable.values()))
 
     def watch(self, allow_chance: bool) -> Watch:
         return Watch(len(self), lambda stride: self.batches(self.indices[::stride]), allow_chance)
+
+    def _first(self, count: int) -> Iterator[tuple[int, Tensor]]:
+        loaded = zip(self.indices, map(self._load, self.source.loaders(self.indices)), strict=True)
+        return itertools.islice(((index, image) for index, image in loaded if isinstance(image, Tensor)), count)
 
     def _start(self, pool: ThreadPoolExecutor, loaders: Iterator[Loader], size: int) -> Iterator[list[Tensor | str]]:
         block, step = list(itertools.islice(loaders, size)), -(-size // 8)
@@ -176,7 +235,7 @@ class DataSet:
 
     def _load(self, loader: Loader) -> Tensor | str:
         try:
-            image = loader(self.classifier.geometry, self._channels)
+            image = loader(self.classifier.geometry, self._channels, self._scale)
         except UnreadableImage as error:
             return f"{UNREADABLE} ({error})"
         return image / 255 if image.dtype == torch.uint8 else image
@@ -200,12 +259,10 @@ class DataSet:
 
     @cached_property
     def _first_image(self) -> Tensor:
-        problems = []
-        for image in map(self._load, self.source.loaders(self.indices)):
-            if isinstance(image, Tensor):
-                return image
-            problems.append(image)
-        raise InputError(f"None of the images can be used; for {self.source.names[self.indices[0]]}, {problems[0]}.")
+        for _, image in self._first(1):
+            return image
+        problem = self._load(next(self.source.loaders(self.indices)))
+        raise InputError(f"None of the images can be used; for {self.source.names[self.indices[0]]}, {problem}.")
 
     def _count_classes(self) -> int:
         with borrowed(self.classifier, 0):

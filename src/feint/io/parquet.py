@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,26 +13,31 @@ from typing import Any
 
 from feint.errors import InputError, first_line
 from feint.io import limits
+from feint.io.classes import LABEL_NAMES, heading_key
 from feint.io.extras import require_extra
 from feint.io.images import read_image
 from feint.io.sources import Loader, Source
+from feint.io.splits import parse_split
 
 LABEL_COLUMNS = "label", "labels", "fine_label", "class", "category"
 ROWS_AT_ONCE = 64
 
 
-def shards_of(path: Path) -> list[Path]:
-    """From one file, a pattern such as data/test-*.parquet, or a folder that holds one split."""
-    if path.is_dir():
-        shards = sorted(shard for shard in path.rglob("*.parquet") if not shard.name.startswith("."))
-        splits = sorted({shard.parent / re.sub(r"-?\d+(-of-\d+.*)?$", "", shard.stem) for shard in shards})
-        if len(splits) > 1:
-            patterns = ", ".join(f"'{split}*.parquet'" for split in splits[:10])
-            raise InputError(f"{path} holds several splits; choose one of {patterns}.")
-        return shards
-    if path.suffix.lower() != ".parquet":
-        return []
-    return [path] if path.is_file() else sorted(path.parent.glob(path.name))
+def shards_of(path: Path) -> dict[str, list[Path]]:
+    """By split, from a folder. One file, or a pattern such as data/test-*.parquet, has a single one without a name."""
+    if not path.is_dir():
+        is_parquet = path.suffix.lower() == ".parquet"
+        shards = [] if not is_parquet else [path] if path.is_file() else sorted(path.parent.glob(path.name))
+        return {"": shards} if shards else {}
+    groups = defaultdict(list)
+    for shard in sorted(shard for shard in path.rglob("*.parquet") if not shard.name.startswith(".")):
+        stem = shard.relative_to(path).with_suffix("").as_posix()
+        groups[re.sub(r"-?\d+(-of-\d+.*)?$", "", stem)].append(shard)
+    splits = {parse_split(stem)[0] or Path(stem).name.lower(): shards for stem, shards in groups.items()}
+    if len(splits) < len(groups):
+        patterns = ", ".join(f"'{path}/{stem}*.parquet'" for stem in list(groups)[:10])
+        raise InputError(f"{path} holds several data sets; choose one of {patterns}.")
+    return splits
 
 
 def from_parquet(shards: Sequence[Path]) -> Source:
@@ -104,6 +110,7 @@ def _layout(path: Path, schema: Any) -> tuple[str, str | None, list[str] | None]
         legends = {}
     columns = {name.lower(): name for name in schema.names}
     labels = [columns[name] for name in LABEL_COLUMNS if name in columns][:1] or [*legends.keys() & schema.names]
+    labels = labels or [name for name in schema.names if heading_key(name) in (*LABEL_NAMES, "target")]
     if len(labels) > 1:
         raise InputError(f"{path} has several columns of classes ({', '.join(sorted(labels))}); name one `label`.")
     return (images[0], labels[0], legends.get(labels[0])) if labels else (images[0], None, None)
