@@ -2,9 +2,12 @@
 
 import importlib.util
 import inspect
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,10 +15,12 @@ from torch import nn
 from feint import demo
 from feint.core.access import Access, checked_access, least
 from feint.core.classifier import Classifier, Precision, as_classifier, choose_device
+from feint.core.execution.isolation import set_mode
 from feint.core.geometry import Geometry
 from feint.errors import InputError, first_line
 from feint.io import hubs
-from feint.io.checkpoints import put_weights, read_weights, tensors_only
+from feint.io.checkpoints import Checkpoint, read_states, tensors_only
+from feint.io.exported import Exported, load_exported
 from feint.io.onnx import OnnxFunction
 from feint.io.trained import load_trained
 
@@ -30,29 +35,42 @@ def load_model(
     weights_key: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
-    size: tuple[int, int] | None = None,
+    size: int | tuple[int, int] | None = None,
     class_names: Sequence[str] | None = None,
     device: str | torch.device = "auto",
     precision: Precision = "auto",
     batch_size: int | None = None,
     access: Access = "gradients",
 ) -> Classifier:
-    """A classifier in eval mode. `mean`, `std`, `size` and `class_names` override what came with the weights."""
-    spec, device = str(spec), choose_device(device)
+    """A classifier in eval mode. `mean`, `std`, `size` and `class_names` override what came with the weights.
+
+    `weights_key` chooses among several state dicts in `weights`.
+    """
+    spec, device, size = str(spec), choose_device(device), None if size is None else _height_and_width(size)
+    if weights is None and weights_key is not None:
+        raise InputError("--weights-key chooses a state dict in a checkpoint; give that file with --weights.")
+    checkpoint = None if weights is None else Checkpoint(Path(weights), weights_key)
     try:
         with torch.random.fork_rng([]):
-            found = _load(spec, None if weights is None else Path(weights), device)
+            found = _load(spec, checkpoint, size, device, checked_access(access))
+            set_mode(found, False)
     except InputError:
         raise
+    except SystemExit as stop:
+        raise InputError(
+            f"{spec} called sys.exit({stop.code!r}) while it was loaded; put what only a script should do, such as "
+            'parsing arguments, under `if __name__ == "__main__":`.'
+        ) from stop
     except Exception as error:  # hubs and users' factories raise what they like
         raise InputError(f"{spec} could not be loaded: {type(error).__name__}: {first_line(error)}.") from error
 
+    if (mean is not None or std is not None) and getattr(_file_model(found), "takes_levels", False):
+        raise InputError(f"{spec} takes uint8 levels and normalises them itself; leave out --mean and --std.")
     if mean is None and std is None and found.mean is not None and found.std is not None:
         mean, std = found.mean.flatten().tolist(), found.std.flatten().tolist()
     geometry = found.geometry
     if size is not None:
-        channels = geometry.channels if geometry else input_channels(found) or 3
-        geometry = Geometry(channels, size, size, geometry.interpolation if geometry else "bilinear")
+        geometry = Geometry(input_channels(found), size, size, geometry.interpolation if geometry else "bilinear")
     classifier = Classifier(
         found.model,
         mean=mean,
@@ -61,27 +79,42 @@ def load_model(
         geometry=geometry,
         precision=precision,
         batch_size=batch_size or found.batch_size,
-        access=least(checked_access(access), found.access),
+        access=least(access, found.access),
     )
     classifier.hub = spec if spec.partition(":")[0] in hubs.REBUILDERS else found.hub
-    for module in classifier.modules():
-        module.training = False
+    classifier.findings = found.findings + (checkpoint.findings if checkpoint else [])
     return classifier.to(device)
 
 
 def input_channels(classifier: Classifier) -> int | None:
     """1 or 3, if the model shows which it takes."""
-    if classifier.geometry is not None:
+    if classifier.geometry is not None and classifier.geometry.channels is not None:
         return classifier.geometry.channels
+    if declared := getattr(_file_model(classifier), "channels", None):
+        return declared
     first = next((module for module in classifier.modules() if isinstance(module, nn.Conv2d)), None)
     return first.in_channels if first is not None and first.in_channels in (1, 3) else None
 
 
-def _load(spec: str, weights: Path | None, device: torch.device) -> Classifier:
+def _file_model(classifier: Classifier) -> OnnxFunction | Exported | None:
+    """The model, if it is from a file that declares its input."""
+    model = getattr(classifier.model, "function", classifier.model)
+    return model if isinstance(model, OnnxFunction | Exported) else None
+
+
+def _height_and_width(size: Any) -> tuple[int, int]:
+    with suppress(TypeError, ValueError):
+        height, width = map(operator.index, size if isinstance(size, Iterable) else (size, size))
+        if min(height, width) > 0:
+            return height, width
+    raise InputError(f"size must be a whole number above 0, or a pair (height, width) of them, not {size!r}.")
+
+
+def _load(spec: str, weights: Checkpoint | None, size: hubs.Size, device: torch.device, access: Access) -> Classifier:
     scheme, _, name = spec.partition(":")
     if scheme in HUBS:
         with tensors_only():
-            return HUBS[scheme](name, weights)
+            return HUBS[scheme](name, weights, size)
     if scheme == "demo" and name in demo.MODELS:
         return load_trained(demo.MODELS[name], weights, device)
     if Path(spec).is_dir():
@@ -89,20 +122,21 @@ def _load(spec: str, weights: Path | None, device: torch.device) -> Classifier:
     if spec.lower().endswith((".pt2", ".onnx")) and weights is not None:
         raise InputError(f"A {Path(spec).suffix} file carries its own weights; leave out --weights.")
     if spec.lower().endswith(".onnx"):
-        function = OnnxFunction(_existing(spec), device)
+        function = OnnxFunction(_existing(spec), device, access == "labels")
         return Classifier(function, geometry=function.geometry)
     if spec.lower().endswith(".pt2"):
-        from feint.io.exported import load_exported  # torch.export takes a second to import
-
-        graph, geometry = load_exported(_existing(spec), device)
-        return Classifier(graph, geometry=geometry)
+        graph = load_exported(_existing(spec), device)
+        access = "gradients" if graph.input_type.is_floating_point else "scores"
+        return Classifier(graph, geometry=graph.geometry, access=access)
     file, _, factory = spec.rpartition(":")
     if file.endswith(".py"):
         classifier = _from_factory(_existing(file), factory)
         if weights is not None:
-            put_weights(classifier.model, read_weights(weights), weights)
+            weights.load_into(classifier.model)
         return classifier
-    if Path(spec).suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin"):
+    if Path(spec).suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".tar"):
+        if Path(spec).is_file():
+            read_states(Path(spec))  # says what else it holds, if not weights
         raise InputError(f"{spec} holds weights but no architecture; name the model, and add --weights {spec}.")
     raise InputError(f"{spec!r} is not a model that feint knows; MODEL is one of {FORMS}.")
 

@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from feint.core.geometry import Geometry
-from feint.errors import InputError
+from feint.core.geometry import declared_layout
+from feint.errors import InputError, ModelError
 from feint.io.extras import require_extra
 
 TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8}
 
 
 class OnnxFunction:
-    """Takes (N, C, H, W), whatever the layout and batch size that the file was saved with."""
+    """Takes (N, C, H, W), whatever the layout and batch size that the file was saved with.
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    Where the file names a class, that is its answer. Scores tell an attack more, so they are returned in its
+    place if there is one for every class, unless `labels_only`.
+    """
+
+    def __init__(self, path: Path, device: torch.device, labels_only: bool = False) -> None:
         require_extra("onnx", "An .onnx model")
         import onnxruntime
 
@@ -36,12 +40,13 @@ class OnnxFunction:
         if kind not in TYPES or len(sizes) not in (2, 3, 4):
             raise InputError(f"{path} takes {kind} of the shape {inputs[0].shape}, which is not a batch of images.")
         self._type, self._batch_size, self._rank = TYPES[kind], sizes[0], len(sizes)
-        self._channels_last = self._rank == 4 and sizes[3] in (1, 3) and sizes[1] not in (1, 3)
-        self.geometry = _geometry([sizes[3], *sizes[1:3]] if self._channels_last else sizes[1:])
-        self._output = _scores_among(outputs, path)
+        self.takes_levels = kind == "uint8"
+        image = [None, None, None] if self._rank == 2 else [1, *sizes[1:]][-3:]
+        self._channels_last, self.channels, self.geometry = declared_layout(image)
+        self._outputs, self._labels_only = _roles(outputs, path), labels_only
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        if self._type is np.uint8:
+        if self.takes_levels:
             images = (images * 255).round().clip(0, 255)
         if self._channels_last:
             images = images.transpose(0, 2, 3, 1)
@@ -51,26 +56,59 @@ class OnnxFunction:
         for start in range(0, len(images), size):
             part = images[start : start + size]
             padded = part if len(part) == size else np.resize(part, (size, *part.shape[1:]))
-            (answer,) = self._session.run([self._output], {self._input: np.ascontiguousarray(padded, self._type)})
-            answers.append(answer.reshape(size, -1)[: len(part)])
+            values = self._session.run(
+                [*self._outputs.values()], {self._input: np.ascontiguousarray(padded, self._type)}
+            )
+            tables = {
+                role: value.reshape(size, -1)[: len(part)] for role, value in zip(self._outputs, values, strict=True)
+            }
+            answers.append(self._answer(**tables))
         return np.concatenate(answers)
 
+    def _answer(self, scores: np.ndarray | None = None, labels: np.ndarray | None = None) -> np.ndarray:
+        if labels is None:
+            assert scores is not None
+            return scores
+        labels = labels.astype(np.int64) if labels.dtype.kind in "fb" else labels
+        if scores is not None and scores.shape[1] > labels.shape[1] and not self._labels_only:
+            if labels.dtype.kind == "O" or _is_top(labels[:, :1], scores):
+                return scores
+            raise ModelError(
+                f"The model's output {self._outputs['labels']!r} does not name the class that is highest in "
+                f"{self._outputs['scores']!r}; give --access labels to judge it by the former."
+            )
+        # The k best classes, best first. Their scores do not say which class each belongs to.
+        ordered = np.sort(labels)
+        is_rising = scores is not None and scores.shape == labels.shape and (np.diff(scores) > 0).any()
+        if is_rising or (ordered[:, 1:] == ordered[:, :-1]).any():
+            raise ModelError(
+                f"The model's output {self._outputs['labels']!r} is not a list of classes with the best first; "
+                "export the model with its class scores alone."
+            )
+        return labels[:, :1]
 
-def _geometry(sizes: list[int | None]) -> Geometry | None:
-    """From (C, H, W) or (H, W), where all are fixed."""
-    if len(sizes) == 1 or None in sizes:
-        return None
-    channels, height, width = [size or 1 for size in (1, *sizes)][-3:]
-    return Geometry(channels, (height, width), (height, width))
+
+def _is_top(labels: np.ndarray, scores: np.ndarray) -> bool:
+    in_range = labels.min() >= 0 and labels.max() < scores.shape[1]
+    return bool(in_range and not (scores > np.take_along_axis(scores, labels, 1)).any())
 
 
-def _scores_among(outputs: list[Any], path: Path) -> str:
-    """Scores tell more than a label, so they are taken where a file has both."""
+def _roles(outputs: list[Any], path: Path) -> dict[str, str]:
+    """The names of the outputs that hold the `scores` and the `labels`, as far as the file has them."""
+
+    def named(candidates: list[Any], *words: str) -> list[Any]:
+        return [output for word in words for output in candidates if word in output.name.lower()]
+
     tensors = [output for output in outputs if output.type.startswith("tensor(")]
-    floats = [output for output in tensors if "float" in output.type or "double" in output.type]
-    tables = [output for output in floats if all(size == 1 for size in output.shape[2:])]
-    named = [output for output in tables if any(word in output.name.lower() for word in ("logit", "prob", "score"))]
-    if not tensors or (len(tables) > 1 and not named):
+    tables = [output for output in tensors if all(size == 1 for size in output.shape[2:])] or tensors
+    # Quantised scores have 8 bits. Some exporters turn class numbers into floats.
+    scores = [output for output in tables if "float" in output.type or "double" in output.type]
+    scores = scores or [output for output in tables if "int8" in output.type]
+    best = named(scores, "logit", "prob", "score", "conf")
+    labels = [output for output in tables if output not in scores]
+    labels += [output for output in named(scores, "label", "indices", "index") if best and output not in best]
+    labels = named(labels, "label", "class", "ind") or labels
+    if not tables or (len(scores) > 1 and not best):
         names = ", ".join(output.name for output in outputs)
         raise InputError(f"{path} has the outputs {names}; name the one with the class scores 'logits'.")
-    return (named or tables or tensors)[0].name
+    return {role: found[0].name for role, found in (("scores", best or scores), ("labels", labels)) if found}

@@ -9,7 +9,8 @@ from feint.core.classifier import Classifier
 from feint.core.geometry import Geometry
 from feint.errors import InputError
 from feint.io import hubs
-from feint.io.checkpoints import put_weights, read_weights
+from feint.io.checkpoints import Checkpoint
+from feint.io.exported import load_exported
 from feint.networks import Blueprint, Network
 from feint.training.export import CARD, FORMAT_VERSION, PROGRAM, WEIGHTS
 
@@ -29,7 +30,7 @@ class Card(_Version):
     class_names: list[str] | None
 
 
-def load_trained(folder: Path, weights: Path | None, device: torch.device) -> Classifier:
+def load_trained(folder: Path, weights: Checkpoint | None, device: torch.device) -> Classifier:
     if not (folder / CARD).is_file():
         raise InputError(f"{folder} has no {CARD}, so it is not the folder of a finished `feint train`.")
     try:
@@ -40,19 +41,18 @@ def load_trained(folder: Path, weights: Path | None, device: torch.device) -> Cl
     except ValidationError as error:
         raise InputError(f"{folder / CARD} is damaged: {error.errors()[0]['msg']}.") from error
     scheme, _, name = (card.hub or "").partition(":")
+    if scheme == "torchvision" and "." not in name:
+        name += ".DEFAULT"  # feint trains these as torchvision builds them for its own weights
+    checkpoint = weights or Checkpoint(folder / WEIGHTS)
     model: torch.nn.Module
     if card.network is not None:
-        put_weights(model := Network(card.network), read_weights(weights or folder / WEIGHTS), folder / WEIGHTS)
+        checkpoint.load_into(model := Network(card.network))
     elif scheme in hubs.REBUILDERS:
-        model = hubs.REBUILDERS[scheme](name, weights or folder / WEIGHTS).model
+        model = hubs.REBUILDERS[scheme](name, checkpoint, card.geometry.size).model
     elif (folder / PROGRAM).is_file() and weights is None:
-        from feint.io.exported import load_exported  # torch.export takes a second to import
-
-        model = load_exported(folder / PROGRAM, device)[0]
+        model = load_exported(folder / PROGRAM, device)
     else:
-        raise InputError(
-            f"{folder} cannot build its model; give the original MODEL with --weights {weights or folder / WEIGHTS}."
-        )
+        raise InputError(f"{folder} cannot build its model; give the original MODEL with --weights {checkpoint.path}.")
     classifier = Classifier(model, mean=card.mean, std=card.std, class_names=card.class_names, geometry=card.geometry)
     classifier.hub = card.hub
     return classifier
