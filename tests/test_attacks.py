@@ -1,13 +1,18 @@
 """Known answers for single attacks, and the arguments of `feint.attack`."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from toys import Wrapped, convolutional, distance_to_boundary, linear, size
+from toys import Counting, Wrapped, convolutional, distance_to_boundary, linear, size
 
 import feint
-from feint.attacks import BIM, PGD, DeepFool
+from feint.attacks import ATTACKS, BIM, PGD, DeepFool, get_attack
 from feint.attacks.gradient.apgd import checkpoints
+
+STEPPED = "bim", "pgd", "mi-fgsm", "gradcam", "ppba"
 
 
 def textbook_bim(model, images, labels, eps, step, steps, sign=1):
@@ -67,6 +72,21 @@ def test_pgds_opening_finds_the_class_that_does_not_lead():
 
 def test_apgd_checkpoints_are_the_papers():
     assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
+
+
+def test_apgd_has_momentum_and_goes_back_to_its_best_point_with_half_the_step():
+    """Neither changes the survivors of a small model enough for test_strength.py to notice."""
+    seen, image = [], torch.full((1, 1, 1, 1), 0.5).double()
+    model = Wrapped(torch.nn.Flatten(), after=lambda x: seen.append(x.detach()) or -1 - (x - 0.53).square())
+    feint.attack(model, image, [0], ATTACKS["apgd"](steps=30, loss="margin"), eps=0.1)
+    path = [x.item() for x in seen[-31:]]
+    x, previous, size = path[1], path[0], 0.2
+    for step in range(2, 8):
+        if step == 7:  # the first checkpoint, after steps that went to and fro
+            x, size = min(path[:7], key=lambda point: abs(point - 0.53)), 0.1
+        ahead = np.clip(x + size * np.sign(0.53 - x), 0.4, 0.6)
+        x, previous = np.clip(x + 0.75 * (ahead - x) + 0.25 * (x - previous), 0.4, 0.6), x
+        assert path[step] == pytest.approx(x)
 
 
 def test_a_sweep_never_rises_and_matches_the_closed_form():
@@ -140,10 +160,80 @@ def test_bad_input_is_refused_with_its_cause(change, message):
         feint.attack(**{"model": model, "images": images, "labels": labels, "attack": "pgd", "eps": 0.1} | change)
 
 
-@pytest.mark.parametrize("settings", [{"steps": 0}, {"steps": 2.5}, {"loss": "hinge"}, {"step_size": float("nan")}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"steps": 0},
+        {"steps": 2.5},
+        {"loss": "hinge"},
+        {"step_size": float("nan")},
+        {"alpha": float("inf")},
+        {"alpha": "2/255"},
+        {"alpha": 0.01, "step_size": PGD().settings()["step_size"]},
+    ],
+)
 def test_bad_settings_are_refused(settings):
     with pytest.raises(feint.InputError, match=next(iter(settings))):
         PGD(**settings)
+
+
+def test_settings_given_as_text_may_be_fractions():
+    assert get_attack("mi-fgsm", {"alpha": "0.5/255", "decay": "1/2"}) == ATTACKS["mi-fgsm"](alpha=0.5 / 255, decay=0.5)
+    for text in ("1/0", "2/", "1/2/3"):
+        with pytest.raises(feint.InputError, match="alpha must be a number"):
+            get_attack("pgd", {"alpha": text})
+
+
+@pytest.mark.parametrize(("name", "norm"), [(name, norm) for name in STEPPED for norm in ATTACKS[name].norms])
+def test_alpha_is_the_step_in_pixel_units_and_is_refused_as_a_share(name, norm):
+    model, images, labels = linear(classes=2)
+    eps, share = 0.125 if norm == "linf" else 0.5, 2.0 if name == "ppba" else 0.0625
+
+    def run(**step):
+        return feint.attack(model, images, labels, ATTACKS[name](steps=20, **step), norm=norm, eps=eps)
+
+    absolute = run(alpha=share * eps)
+    assert absolute.success.any() and torch.equal(absolute.adversarial, run(step_size=share).adversarial)
+    with pytest.raises(feint.InputError, match=r"of eps.* as alpha"):
+        run(step_size=2 / 255)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "eps", "message"),
+    [
+        (1 / 255, 8 / 255, "only 50% of eps. Raise alpha"),
+        (1 / 255, [0, 4 / 255, 16 / 255], "only 25% of eps. Raise alpha"),
+        (0, 8 / 255, "only 0% of eps"),
+        (2 / 255, None, "alpha needs eps"),
+        (1, 8 / 255, "alpha 1/255"),
+    ],
+)
+def test_an_alpha_that_does_not_suit_the_bound_is_refused_before_any_pass(alpha, eps, message):
+    model, images, labels = linear()
+    with pytest.raises(feint.InputError, match=message):
+        feint.attack(counting := Counting(model), images, labels, BIM(steps=4, alpha=alpha), eps=eps)
+    assert counting.forwards == 0
+
+
+@pytest.mark.parametrize(
+    "settings", [{"steps": 2}, {"steps": 49, "step_size": 1 / 49}, {"steps": 11, "alpha": 0.1 / 11}]
+)
+def test_steps_that_just_reach_eps_go_all_the_way(settings):
+    result = feint.attack(*linear(classes=2), BIM(**settings), eps=torch.tensor(0.1), stop="strongest")
+    assert result.distance.tolist() == pytest.approx([0.1] * 8)
+
+
+def test_the_published_pgd_is_as_strong_as_that_of_torchattacks(cli, demo_model, fashion):
+    """Which leaves 40 or 41 of these images, by its seed."""
+    images, labels = fashion[0][:100], fashion[1][:100]
+    result = feint.attack(demo_model, images, labels, PGD(steps=20, alpha=2 / 255, loss="ce"), eps=8 / 255)
+    assert result.robust_accuracy == pytest.approx(0.405, abs=0.02)
+    np.savez("data.npz", x=(255 * images[:, 0]).round().byte().numpy(), y=labels.numpy())
+    words = "attack", "demo:standard", "data.npz", "-a", "pgd", "--steps", 20, "--loss", "ce", "--eps", "8/255"
+    status, printed = cli(*words, "--step-size", "2/255")
+    assert status == 2 and "alpha" in printed
+    assert cli(*words, "--alpha", "2/255", "--out", "out")[0] == 0
+    assert json.loads(Path("out/result.json").read_text())["robust_accuracy"] == pytest.approx(0.405, abs=0.02)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("l2", 0.5), ("l2", None), ("linf", None)])
@@ -179,12 +269,12 @@ def test_a_point_outside_the_threat_is_never_a_success():
 def test_mi_fgsm_follows_the_sum_of_normalised_gradients(demo_model, fashion):
     model, images, labels = demo_model.double(), fashion[0][:4].double(), fashion[1][:4]
     x, velocity = images, 0
-    for _ in range(3):
+    for _ in range(4):
         x = x.detach().requires_grad_()
         (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(model(x), labels), x)
         velocity = velocity + gradient / gradient.abs().sum((1, 2, 3), keepdim=True)
         x = (x + 0.005 * velocity.sign()).clamp(0, 1)
-    result = feint.attack(model, images, labels, feint.attacks.MIFGSM(steps=3), eps=0.02, stop="strongest")
+    result = feint.attack(model, images, labels, feint.attacks.MIFGSM(steps=4), eps=0.02, stop="strongest")
     assert torch.allclose(result.adversarial, x)
 
 

@@ -76,7 +76,8 @@ class Job:
                 f"{attack.name} needs {attack.needs}, but this model gives only {access}. "
                 f"Use the audit, or one of these: {', '.join(names)}."
             )
-        attack.require(self.threats[0], targeted, access)
+        for threat in self.threats:
+            attack.require(threat, targeted, access)
 
     @property
     def eps(self) -> tuple[float, ...]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -22,6 +22,8 @@ class Settings:
         types = get_type_hints(type(self))
         for field in dataclasses.fields(self):
             value, kind = getattr(self, field.name), types[field.name]
+            if kind == float | None and value is not None:
+                kind = float
             problem = None
             if get_origin(kind) is Literal and value not in get_args(kind):
                 problem = f"one of {', '.join(get_args(kind))}"
@@ -39,6 +41,12 @@ class Settings:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
+def _fraction(text: str) -> float:
+    top, slash, bottom = text.partition("/")
+    return float(top) / float(bottom if slash else 1)
+
+
+_READERS: dict[object, Callable[[str], Any]] = {int: int, float: _fraction, float | None: _fraction}
 Kind = TypeVar("Kind", bound=Settings)
 
 
@@ -55,7 +63,7 @@ def by_name(chosen: Any, known: Mapping[str, type[Kind]], noun: str, settings: M
             offered = ", ".join("--" + name.replace("_", "-") for name in names) or "none"
             raise InputError(f"{kind.name} has no setting --{option}; it has {offered}.")
         try:
-            values[name] = types[name](text) if types[name] in (int, float) else text
-        except ValueError:
+            values[name] = _READERS.get(types[name], str)(text)
+        except (ValueError, ZeroDivisionError):
             values[name] = text  # the kind says what it expects
     return kind(**values)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.core.attack import Attack
+from feint.attacks.steps import Stepped, share_of_eps
 from feint.core.rows import places
 from feint.core.run import Run
 from feint.core.settings import setting
@@ -10,7 +10,7 @@ from feint.explaining.methods import Explainer, Method
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradCAM(Attack):
+class GradCAM(Stepped):
     """Grad-CAM attack: BIM on the pixels that the class rests on most (Chen et al., 2022).
 
     A reconstruction from the abstract and the tables. S is read as the sign of the evidence.
@@ -24,7 +24,7 @@ class GradCAM(Attack):
     )
     share: float = setting(0.2, "of the pixels that may change", most=1)
     steps: int = setting(20, "gradient steps", least=1)
-    step_size: float = setting(0.1, "as a share of eps")
+    step_size: float = share_of_eps(0.1)
     explanation: Method = setting("auto", "the map; auto is Grad-CAM where the model has feature maps")
 
     def search(self, run: Run) -> None:
@@ -39,5 +39,5 @@ class GradCAM(Attack):
         state = run.state(x=run.images, region=(ranks < max(1, round(self.share * maps[0].numel())))[:, None])
         for _ in run.steps(self.steps):
             ascent = run.gradient(state.x, "ce").sign() * state.region
-            state.x = run.project(state.x.addcmul(self.step_size * run.eps, ascent))
+            state.x = run.project(state.x.addcmul(self.step(run), ascent))
         run.scores(state.x)

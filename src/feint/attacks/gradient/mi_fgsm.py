@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.core.attack import Attack
+from feint.attacks.steps import Stepped
 from feint.core.losses import LossName
 from feint.core.norms import L1, unit
 from feint.core.run import Run
@@ -10,13 +10,11 @@ from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class MIFGSM(Attack):
+class MIFGSM(Stepped):
     """Momentum iterative FGSM, whose examples carry over well to other models (Dong et al., 2018)."""
 
     name = "mi-fgsm"
 
-    steps: int = setting(10, "gradient steps", least=1)
-    step_size: float = setting(0.25, "as a share of eps")
     decay: float = setting(1.0, "how much of the earlier gradients is kept")
     loss: LossName = setting("ce", "the loss to raise")
 
@@ -24,5 +22,5 @@ class MIFGSM(Attack):
         state = run.state(x=run.images, velocity=torch.zeros_like(run.images))
         for _ in run.steps(self.steps):
             state.velocity = self.decay * state.velocity + unit(run.gradient(state.x, self.loss), L1.size)
-            state.x = run.project(state.x + self.step_size * run.eps * run.norm.ascent(state.velocity))
+            state.x = run.project(state.x + self.step(run) * run.norm.ascent(state.velocity))
         run.scores(state.x)

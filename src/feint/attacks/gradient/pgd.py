@@ -1,14 +1,14 @@
 from dataclasses import dataclass
 
 from feint.attacks.gradient.bim import descend
-from feint.core.attack import Attack
+from feint.attacks.steps import Stepped, share_of_eps
 from feint.core.losses import Loss, LossName, soft_margin
 from feint.core.run import Run
 from feint.core.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(Attack):
+class PGD(Stepped):
     """Projected gradient descent: BIM from random starts (Madry et al., 2018).
 
     The paper raises cross-entropy. The default here is the margin, which ignores the logits' scale.
@@ -18,7 +18,7 @@ class PGD(Attack):
     name = "pgd"
 
     steps: int = setting(40, "gradient steps per start", least=1)
-    step_size: float = setting(0.1, "as a share of eps")
+    step_size: float = share_of_eps(0.1)
     restarts: int = setting(1, "random starts", least=1)
     loss: LossName = setting("margin", "the loss to raise")
     opening: float = setting(0.2, "the share of the steps in which the margin is softened", most=1)
@@ -27,4 +27,4 @@ class PGD(Attack):
         opening = int(self.opening * self.steps) if self.loss == "margin" else 0
         losses: list[LossName | Loss] = [soft_margin if step < opening else self.loss for step in range(self.steps)]
         for _ in run.steps(self.restarts):
-            descend(run, run.random_point(), self.step_size, losses)
+            descend(run, run.random_point(), self.step(run), losses)

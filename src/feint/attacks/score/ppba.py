@@ -7,13 +7,14 @@ from torch import Tensor
 from feint.attacks.budget import query_steps
 from feint.attacks.frequencies import lowest, to_pixels
 from feint.attacks.score.incumbent import Incumbent
-from feint.core.attack import Attack
+from feint.attacks.steps import Stepped, share_of_eps
 from feint.core.run import Run
 from feint.core.settings import setting
+from feint.core.threat import Threat
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPBA(Attack):
+class PPBA(Stepped):
     """Projection and probability-driven attack: random search in a few low frequencies (Li et al., 2020).
 
     Each coefficient moves down, up or not at all, in proportion to how often that move has been part of a gain.
@@ -24,9 +25,15 @@ class PPBA(Attack):
     needs = "scores"
 
     steps: int = query_steps(2000)
-    step_size: float = setting(1.7, "a move's length, as a share of eps, is this over the root of the query's number")
+    step_size: float = share_of_eps(
+        1.7, "a move's length, as a share of eps, is this over the root of the query's number"
+    )
     dimensions: int = setting(1500, "coefficients searched", least=1)
     band: float = setting(0.125, "the share of the frequencies along each side that they come from")
+
+    def total_length(self, threat: Threat) -> float:
+        """Random moves are nearly orthogonal, so their squared lengths add up."""
+        return math.sqrt(math.log1p((self.steps or threat.queries or 2000) / 16))
 
     def search(self, run: Run) -> None:
         run = run.branch()
@@ -47,7 +54,9 @@ class PPBA(Attack):
             down, stay, up = (state.gained / state.tried).unbind(1)
             draws = run.uniform(count).mul_(down + stay + up).sub_(down)
             move, eps = (draws.sign() + (draws - stay).sign_()).div_(2).trunc_(), run.eps.flatten(1)
-            v = incumbent.state.best.addcmul(move, eps, value=self.step_size * math.sqrt(1.5 / count / (step + 16)))
+            v = incumbent.state.best.addcmul(
+                move, self.step(run).flatten(1), value=math.sqrt(1.5 / count / (step + 16))
+            )
             v *= (eps / v.norm(dim=1, keepdim=True)).clamp_(max=1)
             better = incumbent.challenge(v, image(v))
             taken = (move[:, None] - options).abs_().neg_().add_(1).clamp_(min=0)
