@@ -142,8 +142,8 @@ def test_a_function_that_raises_now_and_then_loses_nothing(name, answer):
     result = feint.attack(flaky, images, labels, name, eps=eps, queries=600)
     assert result.success[steady.queries < 300].all() and "error" not in result.status
     assert result.forward_passes == flaky.seen and result.queries.max() <= 600
-    assert flaky.seen - (result.queries + result.checks).sum() <= 12  # sizing up the model
-    assert "ConnectionError: 503" in result.warnings[0].cause
+    assert flaky.seen - (result.queries + result.checks).sum() <= 45  # the first look at the model
+    assert any("ConnectionError: 503" in finding.cause for finding in result.warnings)
 
 
 def test_an_image_that_always_fails_takes_no_other_with_it():

@@ -214,7 +214,8 @@ def test_the_audit_skips_what_is_proven_and_gives_the_bracket(fashion, norm, eps
     audit, searched = (feint.audit(m, images, labels, norm=norm, eps=eps) for m in (model, Wrapped(model)))
     proven = audit.radius > eps
     assert 0.2 < audit.certified_accuracy <= audit.robust_accuracy == searched.robust_accuracy
-    assert not audit.queries[proven].any() and not searched.success[proven].any() and not searched.radius.any()
+    assert 0 < audit.queries[proven].count_nonzero() < 0.2 * proven.sum()  # a sample is attacked all the same
+    assert not searched.success[proven].any() and not searched.radius.any()
 
 
 def test_a_linear_models_counterfactual_is_its_nearest_point():

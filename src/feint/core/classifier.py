@@ -59,6 +59,9 @@ class Classifier(nn.Module):
         self.model = model
         self.training = getattr(model, "training", False)  # a frozen TorchScript module has no mode
         self.opaque: bool = isinstance(model, ArrayModel) or (isinstance(model, Classifier) and model.opaque)
+        self.most_access: Access = (
+            model.most_access if isinstance(model, Classifier) else "scores" if self.opaque else "gradients"
+        )
         inner = model.named_access if isinstance(model, Classifier) else "gradients"
         self.named_access: Access = least(checked_access(access), inner)  # the attacker that the user asked for
         self.hub: str | None = None  # the MODEL that can build this architecture again without a download
@@ -71,7 +74,7 @@ class Classifier(nn.Module):
 
     @property
     def access(self) -> Access:
-        return least(self.named_access, "scores" if self.opaque else "gradients")
+        return least(self.named_access, self.most_access)
 
     @property
     def device(self) -> torch.device:

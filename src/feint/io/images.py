@@ -174,6 +174,9 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def _resize_and_crop(image: Image.Image, geometry: Geometry) -> Image.Image:
+    if geometry.crop_first:
+        image = image.crop(geometry.box(image.height, image.width))
+        return image.resize(geometry.size[::-1], Image.Resampling[geometry.interpolation.upper()])
     (height, width), (top, left) = geometry.plan(image.height, image.width)
     if height * width > limits.MOST_PIXELS:
         raise ValueError(f"{image.width} x {image.height} is too narrow to resize")

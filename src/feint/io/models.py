@@ -79,8 +79,9 @@ def load_model(
         geometry=geometry,
         precision=precision,
         batch_size=batch_size or found.batch_size,
-        access=least(access, found.access),
+        access=least(access, found.named_access),
     )
+    classifier.most_access = found.most_access
     classifier.hub = spec if spec.partition(":")[0] in hubs.REBUILDERS else found.hub
     classifier.findings = found.findings + (checkpoint.findings if checkpoint else [])
     return classifier.to(device)
@@ -126,8 +127,9 @@ def _load(spec: str, weights: Checkpoint | None, size: hubs.Size, device: torch.
         return Classifier(function, geometry=function.geometry)
     if spec.lower().endswith(".pt2"):
         graph = load_exported(_existing(spec), device)
-        access = "gradients" if graph.input_type.is_floating_point else "scores"
-        return Classifier(graph, geometry=graph.geometry, access=access)
+        classifier = Classifier(graph, geometry=graph.geometry)
+        classifier.most_access = "gradients" if graph.input_type.is_floating_point else "scores"
+        return classifier
     file, _, factory = spec.rpartition(":")
     if file.endswith(".py"):
         classifier = _from_factory(_existing(file), factory)

@@ -46,8 +46,9 @@ class Bound:
         # The logits come from the very layers that were bounded, however feint reads the model's own output.
         parts = evaluator.in_chunks("scores", lambda rows: self._logits(evaluator, images[rows]), len(images), True)
         logits = torch.cat(parts)
-        # A softmax or sigmoid rounds logits that are this close to a tie, whatever their size.
-        slack = evaluator.slack(logits) + self.squashed * 16 * torch.finfo(logits.dtype).eps
+        # Probabilities round a lead that is this small to a tie, whatever the logits' size.
+        is_rounded = self.squashed or evaluator.survey.reading.probabilities
+        slack = evaluator.slack(logits) + is_rounded * 16 * torch.finfo(logits.dtype).eps
         gaps = (logits.gather(1, labels[:, None]) - logits - slack[:, None]).cpu().double()
         spans = torch.tensor(math.sqrt(2)) if self.head is None else _distances(self.head, labels.cpu())
         radii = (gaps / (self.slope * spans)).scatter(1, labels.cpu()[:, None], torch.inf).amin(1)

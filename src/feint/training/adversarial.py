@@ -50,7 +50,7 @@ class Guarded(Objective):
 @dataclass(frozen=True, kw_only=True)
 class Iterated(Guarded):
     steps: int = setting(5, "gradient steps", least=1)
-    reach: float = setting(USUAL_REACH, "the steps' total length, as a multiple of eps")
+    reach: float = setting(USUAL_REACH, "the steps' total length, as a multiple of eps", least=1)
 
     def first_attack(self) -> tuple[int, float]:
         return self.steps, self.reach / self.steps
@@ -76,7 +76,7 @@ class Fast(Guarded):
 
     name = "fast"
 
-    step_size: float = setting(1.25, "as a share of eps")
+    step_size: float = setting(1.25, "as a share of eps", least=1)
 
     def first_attack(self) -> tuple[int, float]:
         return 1, self.step_size

@@ -27,4 +27,4 @@ def collapse(predictions: Tensor, labels: Tensor, class_names: Sequence[str] | N
         f"images, and {own.float().mean():.0%} have that label."
     )
     remedy = "Try a smaller eps, another rate, more epochs or balanced classes."
-    return [Finding("collapse", cause, remedy)]
+    return [Finding("collapse", cause, remedy, inconclusive=True)]

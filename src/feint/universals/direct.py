@@ -11,6 +11,7 @@ from feint.core.losses import Goal, cross_entropy, margin
 from feint.core.norms import L2, get_norm
 from feint.core.rows import per_row
 from feint.core.settings import setting
+from feint.errors import InputError
 from feint.generators.base import Purpose
 from feint.generators.fitting import Learner, warm_cosine
 from feint.generators.perturbers import Pattern, tile_of, tiled
@@ -57,6 +58,13 @@ class SGA(Method):
     step_size: float = setting(0.3, "at first, as a share of eps")
     momentum: float = setting(0.8, "how much of the earlier sums is kept")
     reach: float = setting(9.0, "the cross-entropy at which an image is left alone")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_size < 0.1 and self.step_size * self.steps < 20 * self.inner:  # gradients of images disagree
+            raise InputError(
+                f"sga: steps of {self.step_size:g} are too short; step_size is a share of eps, not in pixels."
+            )
 
     def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
         pattern, norm = Pattern(purpose).to(model.classifier.device), get_norm(purpose.norm)

@@ -155,7 +155,7 @@ class Routes:
 
         revives = share_dead(at_edge, is_edge) > share_dead(within, is_edge) + 0.1
         turns = bool(((at_edge - within) * is_edge).norm() > 0.5 * (within * is_edge).norm())
-        is_flat = share_dead(within, is_edge) > share_dead(within, ~is_edge) + 0.2
+        is_flat = share_dead(within, is_edge) > share_dead(within, (probe - 0.5).abs() < 0.3) + 0.2
         return inside if revives or turns else plain, is_flat
 
     def _choose_detour(self) -> Path:

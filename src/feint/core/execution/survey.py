@@ -25,7 +25,7 @@ BATCH_DEPENDENCE = "batch norm without running statistics, or a softmax over the
 @dataclass(frozen=True)
 class Survey:
     images: Tensor
-    probe: Tensor  # the first image, dithered, with some black and some white pixels
+    probe: Tensor  # the first image, dithered, with some black, mid-grey and white pixels
     anatomy: Anatomy
     reading: Reading | LabelReading
     logits: Tensor
@@ -92,12 +92,15 @@ def survey(classifier: Classifier, images: Tensor, judges: bool = True, per_imag
         passes, checkpoints = passes + len(images), bool(uses)
     watched = as_table(scores, len(images))
 
-    # Kernels may differ when gradients are on, so only plain repeats can prove noise.
-    repeats = REPEATS if (judges and _has_own_code(classifier)) or not _same(first, watched) else 0
-    noisy = any(not _same(first, table(images)) for _ in range(REPEATS_AFTER_A_DRAW if draws_numbers else repeats))
-
     noise = _noise(1, images)
-    probe = images[:1].lerp(noise, 0.1).masked_fill_(noise < 0.15, 0).masked_fill_(noise > 0.85, 1)
+    probe = noise.where((noise - 0.5).abs() < 0.05, images[:1].lerp(noise, 0.1))
+    probe = probe.masked_fill_(noise < 0.15, 0).masked_fill_(noise > 0.85, 1)
+    # Kernels may differ when gradients are on, so only plain repeats can prove noise.
+    is_steady = _same(first, watched)
+    noisy = not is_steady and (classifier.opaque or not _same(first, table(images)))
+    if not noisy and (draws_numbers or not is_steady or (judges and _has_own_code(classifier))):
+        expected, repeats = table(probe), REPEATS_AFTER_A_DRAW if draws_numbers else REPEATS
+        noisy = any(not _same(expected, table(probe)) for _ in range(repeats))
     if not per_image and not noisy:
         beside_another = table(torch.cat([probe, images[:1]]))[1:]
         if not _same(first[:1], beside_another, 10 * rounding(classifier, images)):
