@@ -102,8 +102,8 @@ class Classifier(nn.Module):
             x = nn.functional.interpolate(x, scaled, mode=mode, antialias=True)
             x = nn.functional.pad(
                 x, (-left, geometry.size[1] + left - scaled[1], -top, geometry.size[0] + top - scaled[0])
-            )
-        return (x.expand(-1, geometry.channels or 1, -1, -1) if x.shape[1] == 1 else x).clamp(0, 1)
+            ).clamp(0, 1)
+        return x.expand(-1, geometry.channels or 1, -1, -1) if x.shape[1] == 1 else x
 
     def forward(self, x: Tensor) -> Tensor:
         return scores_in(self.answer(x))
