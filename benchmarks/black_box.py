@@ -16,7 +16,7 @@ from peer_methods import QUERIES, boundary, bounded, hopskipjump, one_pixel
 from torch import Tensor, nn
 
 import feint
-from feint.core.execution.runner import Runner
+from feint.engine.runner import Runner
 
 RESNET = "timm:resnet50.tv_in1k"
 SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.tv_in1k"

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import feint
 from feint.core.classifier import choose_device
-from feint.io.datasets import DataSet, open_source
+from feint.data.files import DataSet, open_source
 
 Value = TypeVar("Value")
 

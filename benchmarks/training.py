@@ -7,7 +7,7 @@ from common import Materials, parser, row, timed
 from peer_methods import pgd_epoch
 
 import feint
-from feint.networks import Blueprint, Network
+from feint.models.networks import Blueprint, Network
 from feint.training import PGD
 
 EPS = 0.1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import feint
-from feint.io.datasets import DataSet, open_source
+from feint.data.files import DataSet, open_source
 
 
 def load_images(data: str, model: feint.Classifier, count: int | None = None, start: int = 0) -> tuple[Tensor, Tensor]:

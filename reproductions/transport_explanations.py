@@ -11,7 +11,7 @@ import torch
 from materials import load_images, table_row
 
 import feint
-from feint.networks import Network
+from feint.models.networks import Network
 
 METRICS = [
     "mufidelity-uniform",

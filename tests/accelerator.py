@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from feint.core.execution.calls import name_of
+from feint.engine.calls import name_of
 
 DEVICE = torch.device("lazy", 0)  # a name that needs no driver
 MAY_MIX = {

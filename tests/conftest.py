@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import feint
 from feint.cli.main import main
-from feint.io.datasets import DataSet, open_source
+from feint.data.files import DataSet, open_source
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -49,5 +49,5 @@ def faulty(cli, tmp_path, monkeypatch):
     """The MODEL of faulty_model.py, logging to `log`, for runs in blocks of 16 images."""
     monkeypatch.setenv("PASS_LOG", str(tmp_path / "log"))
     monkeypatch.setattr("feint.cli.site.MOST_PER_BLOCK", 16)
-    monkeypatch.setattr("feint.core.shelf.Shelf.is_due", True)
+    monkeypatch.setattr("feint.core.checkpoint.Checkpoint.is_due", True)
     return f"{Path(__file__).parent}/faulty_model.py:Logged"

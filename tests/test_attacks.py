@@ -10,7 +10,7 @@ from toys import Counting, Wrapped, convolutional, distance_to_boundary, linear,
 
 import feint
 from feint.attacks import ATTACKS, BIM, PGD, DeepFool, get_attack
-from feint.attacks.gradient.apgd import checkpoints
+from feint.attacks.apgd import checkpoints
 
 STEPPED = "bim", "pgd", "mi-fgsm", "gradcam", "ppba"
 

@@ -14,7 +14,7 @@ import feint
 from feint.attacks import TREMBA, OnePixel
 from feint.attacks.frequencies import to_pixels
 from feint.core import random
-from feint.core.execution import patience
+from feint.engine import retry as patience
 from feint.generators.autoencoder import Autoencoder
 
 

@@ -15,9 +15,9 @@ import feint
 from feint.lipschitz import losses
 from feint.lipschitz.bounds import bound
 from feint.lipschitz.smoothing import Smoothing
-from feint.networks import LengthPool, MaxMin
+from feint.models.networks import LengthPool, MaxMin
 from feint.training import HKR, AutoHKR, Noise
-from feint.training.course import Course
+from feint.training.state import TrainState
 
 
 def slope_of(layer, shape):
@@ -179,8 +179,8 @@ def test_the_losses_are_torchlips():
 def test_a_share_alpha_ends_inside_the_learnt_margin(alpha, monkeypatch):
     labels = torch.arange(2000) % 2
     images = (0.3 + 0.4 * labels.view(-1, 1, 1, 1) + 0.1 * torch.randn(2000, 1, 1, 2)).clamp(0, 1)
-    courses, begin = [], Course.__post_init__
-    monkeypatch.setattr(Course, "__post_init__", lambda course: (courses.append(course), begin(course)))
+    courses, begin = [], TrainState.__post_init__
+    monkeypatch.setattr(TrainState, "__post_init__", lambda course: (courses.append(course), begin(course)))
     trained = feint.train("new:lipschitz-mlp", images, labels, AutoHKR(alpha=alpha), epochs=6, batch=100, holdout=0.01)
     signed = trained.model(images).diff()[:, 0] / 2 * (2 * labels - 1)
     assert float((signed < courses[0].memory["margins"]).float().mean()) == pytest.approx(alpha, abs=0.04)

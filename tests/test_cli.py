@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import feint
-from feint.io.images import read_image, to_image
+from feint.data.images import read_image, to_image
 
 DEMO = "demo:standard", "demo:fashion"
 STORED = Path(__file__).parent / "stored"

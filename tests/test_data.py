@@ -14,10 +14,10 @@ from PIL import Image
 from torch import nn
 
 import feint
-from feint.io import limits
-from feint.io.classes import imagenet_names, read_classes
-from feint.io.datasets import DataSet, open_source
-from feint.io.images import UnreadableImage, read_image
+from feint.data import limits
+from feint.data.classes import imagenet_names, read_classes
+from feint.data.files import DataSet, open_source
+from feint.data.images import UnreadableImage, read_image
 
 
 def model(classes=3, names=None, channels=3):

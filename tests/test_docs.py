@@ -14,7 +14,7 @@ from test_parquet import shard
 from torch import nn
 
 import feint
-from feint.io import models
+from feint.models import loading as models
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

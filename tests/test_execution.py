@@ -7,11 +7,11 @@ from torch.nn import functional
 from toys import Wrapped, convolutional
 
 import feint
-from feint.core.execution import routes
-from feint.core.execution.chunks import Chunker
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.isolation import borrowed
-from feint.core.execution.rewrite import Path, run_on_path
+from feint.engine import paths as routes
+from feint.engine.chunks import Chunker
+from feint.engine.evaluator import Evaluator
+from feint.engine.isolation import borrowed
+from feint.engine.rewrite import Path, run_on_path
 
 
 class Tangle(nn.Module):

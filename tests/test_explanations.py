@@ -13,7 +13,7 @@ from toys import Counting, Wrapped, convolutional, linear
 
 import feint
 from feint.attacks import DGA, GradCAM
-from feint.comparing.leak import Gap, Leak
+from feint.explaining.leak import Gap, Leak
 from feint.explaining.metrics import spearman
 
 blank_maps_allowed = pytest.mark.filterwarnings("ignore:.*zero everywhere")

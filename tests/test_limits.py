@@ -15,8 +15,8 @@ import json, resource, sys
 import psutil
 from pathlib import Path
 import feint
-from feint.io.datasets import DataSet, open_source
-from feint.io.stored import read_result
+from feint.data.files import DataSet, open_source
+from feint.runs.schema import read_result
 
 model, causes = feint.load_model("demo:standard", device="cpu"), {}
 DataSet(open_source("demo:fashion"), model)

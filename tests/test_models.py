@@ -17,7 +17,7 @@ from torch import nn
 from toys import convolutional, linear
 
 import feint
-from feint.io.images import fit
+from feint.data.images import fit
 
 FACTORY = """
 from torch import nn

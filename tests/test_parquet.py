@@ -8,7 +8,7 @@ from PIL import Image
 from test_data import model, read, shades, write
 
 import feint
-from feint.io.datasets import open_source
+from feint.data.files import open_source
 
 
 def png(shade):

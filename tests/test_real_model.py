@@ -14,8 +14,8 @@ from torchvision.models import DenseNet
 from toys import Wrapped, linear
 
 import feint
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.isolation import borrowed
+from feint.engine.evaluator import Evaluator
+from feint.engine.isolation import borrowed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|reduce_range|requires_grad=True|torch.jit)")
 EPS = 8 / 255

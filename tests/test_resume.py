@@ -22,8 +22,8 @@ COMMANDS = {
     "train": ["-m", "fgsm", "--epochs", "8", "--batch", "16", "--holdout", "0.03"],
 }
 SMALL_STEPS = """
-import feint.cli.main, feint.cli.site, feint.core.shelf
-feint.cli.site.MOST_PER_BLOCK, feint.core.shelf.Shelf.is_due = 16, True
+import feint.cli.main, feint.cli.site, feint.core.checkpoint
+feint.cli.site.MOST_PER_BLOCK, feint.core.checkpoint.Checkpoint.is_due = 16, True
 feint.cli.main.run()
 """
 UNBROKEN = {}
@@ -111,7 +111,7 @@ def test_images_that_a_dead_service_left_are_tried_again(cli, faulty, monkeypatc
         "    assert seen[0] < int(os.environ['QUOTA'])\n"
         "    return network(torch.from_numpy(x)).detach().numpy()\n"
     )
-    monkeypatch.setattr("feint.core.execution.patience.PAUSES", (0,))
+    monkeypatch.setattr("feint.engine.retry.PAUSES", (0,))
     words = ["attack", "service.py:predict", *COMMON, "-a", "square", "--queries", "20", "--batch-size", "16", "--out"]
     for quota, out, is_down in ((10**6, "whole", False), (700, "out", True), (700, "out", False)):
         monkeypatch.setenv("QUOTA", str(quota))

@@ -12,7 +12,7 @@ import feint.demo
 from feint.generators import perturbers
 from feint.generators.autoencoder import Autoencoder
 from feint.generators.base import Purpose
-from feint.networks import BODIES, Blueprint, Network
+from feint.models.networks import BODIES, Blueprint, Network
 
 STORED = Path(__file__).parent / "stored"
 FILES = STORED / "format-1-files"

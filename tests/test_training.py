@@ -16,20 +16,20 @@ from toys import convolutional, linear
 
 import feint
 from feint.core.batch import Batch
-from feint.core.shelf import Shelf
+from feint.core.checkpoint import Checkpoint
 from feint.generators.fitting import Pool
-from feint.networks import BODIES, AveragePool, Blueprint, Network
+from feint.models.networks import BODIES, AveragePool, Blueprint, Network
 from feint.training import METHODS, TRADES, CatAndMouse, DeepFool, Fast, adversarial
 from feint.training.collapse import collapse
-from feint.training.course import Course, Move, away_from
 from feint.training.loop import Loop
+from feint.training.state import Metrics, TrainState, away_from
 
 FEW = {"batch": 32, "holdout": 0.03}
 
 
 def course_for(model, images, labels, eps):
     classifier = feint.Classifier(model)
-    course = Course(classifier, feint.core.norms.LINF, eps, None, (images, labels), seed=0)
+    course = TrainState(classifier, feint.core.norms.LINF, eps, None, (images, labels), seed=0)
     course.done = 1
     return course
 
@@ -88,7 +88,7 @@ def test_catastrophic_overfitting_is_noticed_and_undone(monkeypatch):
     model, images, labels = linear()
     course, under = course_for(model, images, labels, 0.01), {1: 0.5, 10: 0.45}
     monkeypatch.setattr(course, "accuracy_under", lambda steps, size: under[steps])
-    course.history = [Move(0, "defender", None, 0.1, 0.0)]
+    course.history = [Metrics(0, "defender", None, 0.1, 0.0)]
     course.history.append(Fast().review(course, 1))
     sound = model[1].weight.clone()
     assert not course.findings
@@ -146,7 +146,7 @@ def test_a_stopped_run_goes_on_and_ends_the_same(fashion, tmp_path, monkeypatch,
 
     whole = train(tmp_path / "whole")
     monkeypatch.setattr(Loop, "_step", interrupted)
-    monkeypatch.setattr(Shelf, "is_due", True)
+    monkeypatch.setattr(Checkpoint, "is_due", True)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "parts")
     with pytest.raises(feint.InputError, match="another model, data set"):

@@ -8,9 +8,9 @@ from PIL import Image
 from toys import Counting, Wrapped, distance_to_boundary, linear, size
 
 import feint
+from feint.data.images import read_image
 from feint.generators.base import Purpose
 from feint.generators.perturbers import UanNetwork
-from feint.io.images import read_image
 from feint.universals import GAP, METHODS, NAG, SGA, UAN
 
 EVERY = {name: kind(steps=40, batch=16) for name, kind in METHODS.items()}

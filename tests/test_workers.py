@@ -19,7 +19,7 @@ import feint.demo
 from feint.cli import crew
 from feint.cli.request import Request
 from feint.cli.site import Order, Site
-from feint.core.job import Job
+from feint.search.job import Job
 
 DATA = [
     "demo:fashion",

@@ -8,24 +8,24 @@ if TYPE_CHECKING:
     from feint.attacks.api import attack
     from feint.auditing.audit import audit
     from feint.comparing.compare import compare
-    from feint.comparing.leak import leak
-    from feint.core.attack import Attack
     from feint.core.classifier import Classifier
     from feint.core.findings import Finding
     from feint.core.geometry import Geometry
     from feint.core.norms import Norm
     from feint.core.result import Result, Status
-    from feint.core.run import Run
     from feint.core.settings import setting
     from feint.core.threat import Threat
     from feint.errors import InputError
-    from feint.explaining.lens import explain
+    from feint.explaining.batch import explain
+    from feint.explaining.leak import leak
     from feint.explaining.scoring import score_explanations
     from feint.generators.perturbers import load_perturbation
     from feint.generators.transferable import train_generator
-    from feint.io.models import load_model
     from feint.lipschitz.certificates import certify
     from feint.lipschitz.counterfactuals import counterfactuals
+    from feint.models.loading import load_model
+    from feint.search.attack import Attack
+    from feint.search.run import Run
     from feint.training.api import train
     from feint.universals.api import universal
 
@@ -66,26 +66,26 @@ _HOMES = {
     "attacks.api": ["attack"],
     "auditing.audit": ["audit"],
     "comparing.compare": ["compare"],
-    "core.attack": ["Attack"],
+    "search.attack": ["Attack"],
     "core.settings": ["setting"],
     "core.classifier": ["Classifier"],
     "core.geometry": ["Geometry"],
     "core.findings": ["Finding"],
     "core.norms": ["Norm"],
     "core.result": ["Result", "Status"],
-    "core.run": ["Run"],
+    "search.run": ["Run"],
     "core.threat": ["Threat"],
     "errors": ["InputError"],
     "generators.transferable": ["train_generator"],
-    "comparing.leak": ["leak"],
-    "explaining.lens": ["explain"],
+    "explaining.leak": ["leak"],
+    "explaining.batch": ["explain"],
     "explaining.scoring": ["score_explanations"],
     "generators.perturbers": ["load_perturbation"],
     "universals.api": ["universal"],
     "training.api": ["train"],
     "lipschitz.certificates": ["certify"],
     "lipschitz.counterfactuals": ["counterfactuals"],
-    "io.models": ["load_model"],
+    "models.loading": ["load_model"],
 }
 
 

@@ -7,14 +7,14 @@ import torch
 
 from feint.attacks.catalogue import ATTACKS, get_attack
 from feint.core.access import Access
-from feint.core.aids import Aids, Donors
-from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.classifier import Model, as_classifier
-from feint.core.job import Job
-from feint.core.ledger import Stop
 from feint.core.result import Result
-from feint.core.worker import run_job
+from feint.search.aids import Aids, Donors
+from feint.search.attack import Attack
+from feint.search.job import Job
+from feint.search.tracker import Stop
+from feint.search.worker import run_job
 
 
 def attack(

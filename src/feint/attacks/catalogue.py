@@ -2,32 +2,32 @@
 
 from collections.abc import Sequence
 
-from feint.attacks.decision.boundary import Boundary
-from feint.attacks.decision.cgba import CGBA
-from feint.attacks.decision.hopskipjump import HopSkipJump
-from feint.attacks.decision.rays import RayS
-from feint.attacks.gradient.ada_fgsm import AdaFGSM
-from feint.attacks.gradient.apgd import APGD
-from feint.attacks.gradient.bim import BIM
-from feint.attacks.gradient.fgsm import FGSM
-from feint.attacks.gradient.gradcam import GradCAM
-from feint.attacks.gradient.mi_fgsm import MIFGSM
-from feint.attacks.gradient.pgd import PGD
-from feint.attacks.minimal.carlini_wagner import CarliniWagner
-from feint.attacks.minimal.deepfool import DeepFool
-from feint.attacks.minimal.fmn import FMN
-from feint.attacks.minimal.jsma import JSMA
-from feint.attacks.minimal.lbfgs import LBFGS
-from feint.attacks.minimal.sigma_zero import SigmaZero
-from feint.attacks.minimal.superdeepfool import SuperDeepFool
-from feint.attacks.population.dga import DGA
-from feint.attacks.population.one_pixel import OnePixel
-from feint.attacks.score.ppba import PPBA
-from feint.attacks.score.sparse_rs import SparseRS
-from feint.attacks.score.square import Square
-from feint.attacks.score.tremba import TREMBA
-from feint.core.attack import Attack
+from feint.attacks.ada_fgsm import AdaFGSM
+from feint.attacks.apgd import APGD
+from feint.attacks.bim import BIM
+from feint.attacks.boundary import Boundary
+from feint.attacks.carlini_wagner import CarliniWagner
+from feint.attacks.cgba import CGBA
+from feint.attacks.deepfool import DeepFool
+from feint.attacks.dga import DGA
+from feint.attacks.fgsm import FGSM
+from feint.attacks.fmn import FMN
+from feint.attacks.gradcam import GradCAM
+from feint.attacks.hopskipjump import HopSkipJump
+from feint.attacks.jsma import JSMA
+from feint.attacks.lbfgs import LBFGS
+from feint.attacks.mi_fgsm import MIFGSM
+from feint.attacks.one_pixel import OnePixel
+from feint.attacks.pgd import PGD
+from feint.attacks.ppba import PPBA
+from feint.attacks.rays import RayS
+from feint.attacks.sigma_zero import SigmaZero
+from feint.attacks.sparse_rs import SparseRS
+from feint.attacks.square import Square
+from feint.attacks.superdeepfool import SuperDeepFool
+from feint.attacks.tremba import TREMBA
 from feint.core.settings import by_name
+from feint.search.attack import Attack
 
 _WITHIN_A_BOUND = FGSM, BIM, PGD, APGD, AdaFGSM, MIFGSM, GradCAM
 _MINIMISING = DeepFool, SuperDeepFool, LBFGS, CarliniWagner, FMN, SigmaZero, JSMA

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from feint.core.run import Run
+from feint.search.run import Run
 
 
 def most_pixels(run: Run, counts: Tensor) -> int:

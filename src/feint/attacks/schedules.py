@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from feint.core.rowset import State
+from feint.search.rowset import State
 
 
 def cosine(step: int, steps: int) -> float:

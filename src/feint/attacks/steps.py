@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from feint.core.access import Access
-from feint.core.attack import Attack
 from feint.core.norms import LINF
-from feint.core.run import Run
 from feint.core.settings import setting
 from feint.core.threat import Threat
 from feint.errors import InputError
+from feint.search.attack import Attack
+from feint.search.run import Run
 
 
 class _Default(float):

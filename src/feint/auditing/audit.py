@@ -15,20 +15,20 @@ from feint.auditing.portfolio import SQUARE, Portfolio
 from feint.auditing.proofs import proven_radius
 from feint.auditing.transfer import transfer
 from feint.core.access import Access
-from feint.core.aids import Aids, Donors, as_surrogates
-from feint.core.attack import Attack
 from feint.core.batch import Batch
-from feint.core.chance import Watch
 from feint.core.classifier import Model, as_classifier
-from feint.core.execution.evaluator import Evaluator
 from feint.core.findings import Finding
-from feint.core.job import Job
 from feint.core.result import Result, Stage
-from feint.core.run import Run
 from feint.core.settings import setting
 from feint.core.threat import Threat
-from feint.core.worker import run_job
+from feint.engine.accuracy import AccuracyCheck
+from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
+from feint.search.aids import Aids, Donors, as_surrogates
+from feint.search.attack import Attack
+from feint.search.job import Job
+from feint.search.run import Run
+from feint.search.worker import run_job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,5 +113,5 @@ def audit(
     job = Job.of(Audit(effort=effort), norm, eps, queries=queries, seed=seed, grid=grid)
     batch = Batch.of(images, labels, None, indices)
     aids = Aids(Donors.among(batch), as_surrogates(surrogate))
-    watch = Watch(len(batch), lambda stride: [batch[::stride]], allow_chance)
+    watch = AccuracyCheck(len(batch), lambda stride: [batch[::stride]], allow_chance)
     return run_job(job.aided(aids), as_classifier(model, device, access), [batch], watch=watch)

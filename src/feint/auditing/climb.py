@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from feint.attacks.schedules import cosine, fading
-from feint.core.losses import margin
+from feint.core.goal import margin
 from feint.core.norms import LINF
 from feint.core.rows import dot, per_row
-from feint.core.run import Run
+from feint.search.run import Run
 
 
 class Summit(NamedTuple):

@@ -6,7 +6,7 @@ from feint.attacks import CGBA, RayS, SparseRS, Square
 from feint.auditing.efforts import QUERIES, TRANSFERS, EffortName
 from feint.auditing.transfer import transfer
 from feint.core.norms import L2, LINF
-from feint.core.run import Run
+from feint.search.run import Run
 
 # Scores that are rounded or saturated stop moving. The labels may yet show a way.
 PATIENCE = 40

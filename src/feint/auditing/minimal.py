@@ -5,18 +5,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from feint.attacks.minimal.fmn import FMN
-from feint.attacks.minimal.rivals import linear_distances
-from feint.attacks.minimal.sigma_zero import SigmaZero
-from feint.attacks.minimal.superdeepfool import SuperDeepFool
+from feint.attacks.fmn import FMN
+from feint.attacks.sigma_zero import SigmaZero
+from feint.attacks.superdeepfool import SuperDeepFool
+from feint.attacks.target_classes import linear_distances
 from feint.auditing.efforts import RACES, EffortName, Heat
 from feint.auditing.portfolio import RIVALS
-from feint.core.attack import Attack
 from feint.core.norms import L0, L2
 from feint.core.rows import places
-from feint.core.rowset import State
-from feint.core.run import Run
-from feint.core.smallest import seek_smallest
+from feint.search.attack import Attack
+from feint.search.bisection import seek_smallest
+from feint.search.rowset import State
+from feint.search.run import Run
 
 WIDTHS = 0.1, 0.6
 

@@ -7,13 +7,13 @@ batch, on the order of the images or on how many there are.
 import torch
 from torch import Tensor
 
-from feint.attacks.score.sparse_rs import SparseRS
-from feint.attacks.score.square import Square
+from feint.attacks.sparse_rs import SparseRS
+from feint.attacks.square import Square
 from feint.auditing.climb import Summit, climb
 from feint.auditing.efforts import Plan, Queries, Round
-from feint.core.losses import margin
+from feint.core.goal import margin
 from feint.core.rows import places, where_true
-from feint.core.run import Run
+from feint.search.run import Run
 
 RIVALS = 9
 SURGE = 1.25  # a short run that gains this many times what its first gradient promised was still gathering speed

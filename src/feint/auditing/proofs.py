@@ -5,9 +5,9 @@ import weakref
 
 from torch import Tensor
 
-from feint.core.execution.evaluator import Evaluator
 from feint.core.norms import L0, LINF
 from feint.core.threat import Threat
+from feint.engine.evaluator import Evaluator
 from feint.lipschitz.bounds import Bound, Uncertifiable, bound
 
 LEAST_REACH = 0.2  # in l2: how far an image must move, by the bound, for its lowest logit to catch the highest
@@ -15,7 +15,7 @@ _BOUNDS: weakref.WeakKeyDictionary[Evaluator, Bound | None] = weakref.WeakKeyDic
 
 
 def proven_radius(evaluator: Evaluator, images: Tensor, labels: Tensor, threat: Threat) -> Tensor | None:
-    if evaluator.access != "gradients" or evaluator.survey.noisy:
+    if evaluator.access != "gradients" or evaluator.info.noisy:
         return None
     if evaluator not in _BOUNDS:
         _BOUNDS[evaluator] = _useful_bound(evaluator)
@@ -29,7 +29,7 @@ def proven_radius(evaluator: Evaluator, images: Tensor, labels: Tensor, threat: 
 
 def _useful_bound(evaluator: Evaluator) -> Bound | None:
     """An ordinary network has a bound too, but it can take long to compute, and proves next to nothing."""
-    images, logits = evaluator.survey.images, evaluator.survey.logits
+    images, logits = evaluator.info.images, evaluator.info.logits
     try:
         hope = bound(evaluator.classifier, images, hopeful=True)
         head = 1.0 if hope.head is None else float(hope.head.norm(dim=1).min().clamp_min(1e-30))

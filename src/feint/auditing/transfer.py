@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from feint.attacks.schedules import cosine
-from feint.core.losses import cross_entropy, margin
+from feint.core.goal import cross_entropy, margin
 from feint.core.norms import L2, unit
 from feint.core.rows import choose
-from feint.core.run import Run
 from feint.errors import InputError
+from feint.search.run import Run
 
 STEPS = 10
 WIDTHS = 0.3, 0.15, 0.5

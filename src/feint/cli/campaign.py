@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from feint.cli.crew import Crew
-from feint.cli.progress import counting
 from feint.cli.site import Pairing, Site
 from feint.comparing.bout import Part
 from feint.io.journal import Entry, Journal, discard_progress
 from feint.io.recorder import Recorder
+from feint.runs.pool import Crew
+from feint.runs.progress import counting
 
 
 class Campaign:

@@ -4,15 +4,15 @@ import torch
 
 from feint.cli import loading, options
 from feint.cli.ending import conclude, gate
-from feint.cli.progress import counting
 from feint.cli.request import Request
 from feint.core.files import write_whole
 from feint.core.norms import L2
 from feint.core.threat import Threat
-from feint.io import output
-from feint.io.stored import StoredCertificate
 from feint.lipschitz.certificates import Certificate, certificates
 from feint.lipschitz.smoothing import Smoothing
+from feint.runs import store as output
+from feint.runs.progress import counting
+from feint.runs.schema import StoredCertificate
 
 CURVE_POINTS = 200
 

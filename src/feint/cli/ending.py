@@ -6,9 +6,9 @@ import typer
 from rich.console import Console
 
 from feint.core.files import write_whole
-from feint.io.stored import StoredResult, StoredWork
 from feint.report.page import write_report
 from feint.report.wording import percent
+from feint.runs.schema import StoredResult, StoredWork
 
 
 def conclude(folder: Path, stored: StoredWork | StoredResult, quiet: bool = False) -> None:

@@ -5,18 +5,18 @@ from collections import Counter
 
 from feint.cli import loading, options
 from feint.cli.ending import conclude
-from feint.cli.progress import counting
 from feint.cli.request import Request
-from feint.comparing.leak import measure_leak
 from feint.core.norms import LINF
 from feint.core.threat import Threat
 from feint.errors import InputError
-from feint.explaining.lens import Lens, blank_findings
+from feint.explaining.batch import Lens, blank_findings
+from feint.explaining.leak import measure_leak
 from feint.explaining.methods import Explainer
 from feint.explaining.scoring import Scorecard, explainers_for
-from feint.io.atlas import Atlas
-from feint.io.stored import StoredExplanation, StoredFinding
 from feint.lipschitz.counterfactuals import transport
+from feint.runs.maps import Atlas
+from feint.runs.progress import counting
+from feint.runs.schema import Finding, StoredExplanation
 
 
 def run_explain(
@@ -62,7 +62,7 @@ def run_explain(
         methods=list(maps),
         gallery=atlas.gallery,
         unjudged=atlas.unjudged,
-        warnings=[StoredFinding(**vars(finding)) for finding in blank_findings(blank)],
+        warnings=[Finding(**vars(finding)) for finding in blank_findings(blank)],
         ranking=card.ranking if card else [],
         leak=leak,
         counterfactuals=atlas.counterfactuals,

@@ -28,9 +28,9 @@ def command(
         raise InputError(f"{file} {'exists already' if file.exists() else 'is in no folder'}; choose another --out.")
     request = dataclasses.replace(request, model=models[0], data=data)
     from feint.cli import loading
-    from feint.cli.progress import advancing
-    from feint.core.aids import as_surrogates
     from feint.generators.transferable import train_on
+    from feint.runs.progress import advancing
+    from feint.search.aids import as_surrogates
 
     bound, data_set = options.number(eps, "--eps"), loading.data_sets(request, models[:1])[models[0]]
     surrogates = as_surrogates([data_set.classifier, *loading.other_models(request, models[1:]).values()])

@@ -9,18 +9,18 @@ import torch
 
 import feint
 from feint.cli import options
+from feint.cli.memory import bound_kernel_caches
 from feint.cli.request import Request
 from feint.core.classifier import Classifier, Precision
-from feint.core.execution.isolation import seeded
-from feint.core.execution.memory import bound_kernel_caches
 from feint.core.splits import split
+from feint.data.classes import read_classes
+from feint.data.files import DataSet, open_source
+from feint.data.sources import Source
+from feint.engine.isolation import seeded
 from feint.errors import InputError
-from feint.io import output
-from feint.io.classes import read_classes
-from feint.io.datasets import DataSet, open_source
-from feint.io.models import load_model
-from feint.io.sources import Source
-from feint.io.stored import Recipe
+from feint.models.loading import load_model
+from feint.runs import store as output
+from feint.runs.schema import Recipe
 
 
 def class_names(request: Request) -> list[str] | None:

@@ -8,26 +8,26 @@ from torch import Tensor
 
 from feint.cli import loading, options
 from feint.cli.ending import conclude
-from feint.cli.progress import advancing, counting
 from feint.cli.request import Request
-from feint.core.block import NOT_A_NUMBER
-from feint.core.chance import FEWEST_TO_STOP
+from feint.core.checkpoint import CHECKPOINT
 from feint.core.classifier import Classifier
 from feint.core.digests import digest
 from feint.core.files import write_whole
 from feint.core.norms import get_norm
-from feint.core.predictor import Predictor
-from feint.core.shelf import CHECKPOINT
+from feint.data.files import DataSet
+from feint.engine.accuracy import FEWEST_TO_STOP
 from feint.errors import InputError
 from feint.generators.base import Purpose
 from feint.generators.perturbers import Perturber, load_perturbation
-from feint.io import output
-from feint.io.datasets import DataSet
-from feint.io.pictures import add_strip, magnified, save_picture
-from feint.io.stored import Recipe, StoredUniversal, Strip, Unjudged
+from feint.runs import store as output
+from feint.runs.pictures import add_strip, magnified, save_picture
+from feint.runs.progress import advancing, counting
+from feint.runs.schema import Recipe, StoredUniversal, Strip, Unjudged
+from feint.search.block import NOT_A_NUMBER
+from feint.search.predictor import Predictor
 from feint.universals import Method
 from feint.universals.api import fit_universal, universal_threat
-from feint.universals.judging import Jury
+from feint.universals.judging import TransferEvaluation
 
 SHOWN = 12
 
@@ -49,14 +49,16 @@ def run_universal(request: Request, method: Method, transfer: list[str] | None) 
     )
     folder, start, target = loading.free_folder(request, recipe), time.perf_counter(), data.one_target()
     unjudged: list[Unjudged] = []
-    shelf, watch = output.shelf(folder, recipe, CHECKPOINT), data.watch(request.allow_chance)
+    checkpoint, watch = output.checkpoint(folder, recipe, CHECKPOINT), data.watch(request.allow_chance)
     with advancing(method.name) as advance:
         batches = learning.readable(unjudged)
-        found = fit_universal(data.classifier, batches, method, threat, target, request.seed, advance, shelf, watch)
+        found = fit_universal(
+            data.classifier, batches, method, threat, target, request.seed, advance, checkpoint, watch
+        )
     found.save(folder)
     seconds = time.perf_counter() - start
     _judge(request, recipe, folder, found.perturber, judging, others, unjudged, found.fitted_on, seconds)
-    shelf.path.unlink()
+    checkpoint.path.unlink()
 
 
 def run_apply(request: Request, file: Path, transfer: list[str] | None) -> None:
@@ -85,7 +87,7 @@ def _judge(
     fitted_on: int | None,
     seconds: float | None,
 ) -> None:
-    jury = Jury({request.model: data.classifier} | others, perturber.purpose, request.seed)
+    jury = TransferEvaluation({request.model: data.classifier} | others, perturber.purpose, request.seed)
     gallery, target = list[Strip](), perturber.purpose.target
     if not perturber.is_per_image:
         picture, factor = magnified(perturber.sample(1, request.seed)[0])

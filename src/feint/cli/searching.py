@@ -8,21 +8,21 @@ import torch
 from feint.attacks import ATTACKS
 from feint.cli import loading, options
 from feint.cli.campaign import Campaign
-from feint.cli.crew import crew_for
 from feint.cli.ending import conclude, gate
 from feint.cli.request import Request
 from feint.cli.site import Order, Site
 from feint.comparing.compare import Comparison, plan_jobs
 from feint.core.access import checked_access
-from feint.core.attack import Attack
-from feint.core.diagnosis import diagnosed
-from feint.core.job import Job
 from feint.core.result import Result
+from feint.data.files import DataSet
 from feint.errors import InputError
-from feint.io import output
-from feint.io.datasets import DataSet
 from feint.io.recorder import Recorder
-from feint.io.stored import Environment, StoredComparison, StoredFinding, StoredResult
+from feint.runs import store as output
+from feint.runs.pool import crew_for
+from feint.runs.schema import Environment, Finding, StoredComparison, StoredResult
+from feint.search.attack import Attack
+from feint.search.diagnosis import diagnosed
+from feint.search.job import Job
 
 
 def run_search(request: Request, attack: Attack, quiet: bool = False) -> tuple[Path, StoredResult]:
@@ -74,7 +74,7 @@ def run_compare(request: Request, models: list[str], attacks: list[str], transfe
         images=len(first),
         scores=found.scores,
         transfers=found.transfers,
-        warnings=[StoredFinding(code=f.code, cause=f"{model}: {f.cause}", remedy=f.remedy) for model, f in warnings],
+        warnings=[Finding(code=f.code, cause=f"{model}: {f.cause}", remedy=f.remedy) for model, f in warnings],
         unjudged=first.unjudged(next(iter(found.results.values())).errors),
         **loading.origin(request, first.classifier),
     )

@@ -12,10 +12,10 @@ from feint.cli import loading
 from feint.cli.request import Request
 from feint.comparing.bout import Bout, Entrant, Part
 from feint.comparing.compare import choose_judges
-from feint.core.aids import Aids, as_surrogates
 from feint.core.batch import block_size
-from feint.core.execution.isolation import borrowed
-from feint.core.job import Job
+from feint.engine.isolation import borrowed
+from feint.search.aids import Aids, as_surrogates
+from feint.search.job import Job
 
 Pairing = tuple[str, str]
 """A model, and the name of a job."""
@@ -68,7 +68,7 @@ class Site:
         with borrowed(evaluator.classifier, 0), evaluator.setting_up():
             for _ in range(2):
                 start = time.perf_counter()
-                evaluator.exact(evaluator.survey.images).cpu()
+                evaluator.exact(evaluator.info.images).cpu()
                 timings.append(time.perf_counter() - start)
         return bout, 2 ** round(math.log2(BLOCK_SECONDS / min(timings)))
 
@@ -78,7 +78,7 @@ class Site:
         values = self.sets[pairing[0]].shape.numel() * self.order.jobs[pairing[1]].attack.breadth
         most = block_size(values, torch.device("cuda")) if on_gpu else min(bout.worker.capacity, MOST_PER_BLOCK)
         size = NOISY_BLOCK  # a model's own noise is drawn block by block, so then nothing may move their borders
-        if not bout.worker.evaluator.survey.noisy:
+        if not bout.worker.evaluator.info.noisy:
             size = max(by_speed, FEWEST_PER_BLOCK, count // MOST_BLOCKS, self.order.request.batch_size or 0)
             size = min(most if on_gpu else size, math.ceil(count / workers))
         blocks = math.ceil(count / min(size, most))

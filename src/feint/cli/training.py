@@ -10,20 +10,20 @@ from torch import nn
 
 from feint.cli import loading, options
 from feint.cli.ending import conclude
-from feint.cli.progress import advancing
+from feint.cli.memory import bound_kernel_caches
 from feint.cli.request import Request
 from feint.core.batch import Batch
+from feint.core.checkpoint import CHECKPOINT
 from feint.core.classifier import Classifier, Precision, choose_device
-from feint.core.execution.memory import bound_kernel_caches
 from feint.core.geometry import Geometry
 from feint.core.result import Result
-from feint.core.shelf import CHECKPOINT
+from feint.data.classes import UNKNOWN, whole_number
+from feint.data.files import DataSet
+from feint.data.sources import Source
 from feint.errors import InputError
-from feint.io import output
-from feint.io.classes import UNKNOWN, whole_number
-from feint.io.datasets import DataSet
-from feint.io.sources import Source
-from feint.io.stored import Accuracies, StoredFinding, StoredTraining, Unjudged
+from feint.runs import store as output
+from feint.runs.progress import advancing
+from feint.runs.schema import Accuracies, Finding, StoredTraining, Unjudged
 from feint.training.api import MOST_AUDITED, NEW, Plan, carry_out, launch, new_network
 
 AUDITED_AT_ONCE = 256  # beside the training images
@@ -69,7 +69,7 @@ def run_train(request: Request, plan: Plan) -> None:
         history=trained.history,
         seconds=time.perf_counter() - start,
         unjudged=unjudged + judging.unjudged(trained.after.errors),
-        warnings=[StoredFinding(**vars(finding)) for finding in (*trained.warnings, *trained.after.warnings)],
+        warnings=[Finding(**vars(finding)) for finding in (*trained.warnings, *trained.after.warnings)],
         **loading.origin(request, trained.model),
     )
     conclude(folder, stored)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.core.aids import Aids, Donors
 from feint.core.batch import Batch
-from feint.core.chance import Watch
 from feint.core.classifier import Classifier
-from feint.core.job import Job
-from feint.core.predictor import Predictor
 from feint.core.result import Result, Status
-from feint.core.worker import Worker
+from feint.engine.accuracy import AccuracyCheck
+from feint.search.aids import Aids, Donors
+from feint.search.job import Job
+from feint.search.predictor import Predictor
+from feint.search.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Part:
 
 
 class Bout:
-    def __init__(self, entrant: Entrant, job: Job, judges: Sequence[Entrant], watch: Watch | None = None) -> None:
+    def __init__(
+        self, entrant: Entrant, job: Job, judges: Sequence[Entrant], watch: AccuracyCheck | None = None
+    ) -> None:
         self._watch = watch
         job = job.aided(Aids(entrant.donors, job.aids.surrogates))
         self.worker = Worker(job, entrant.classifier, entrant.sample)

@@ -13,16 +13,16 @@ import torch
 from feint.attacks.catalogue import ATTACKS, get_attack
 from feint.auditing.audit import Audit
 from feint.comparing.bout import Bout, Entrant, Part
-from feint.comparing.tables import Score, Transfer, markdown
 from feint.core.access import Access
-from feint.core.aids import Donors
-from feint.core.attack import Attack
 from feint.core.batch import Batch
 from feint.core.classifier import Classifier, Model, as_classifier
-from feint.core.diagnosis import diagnosed
-from feint.core.job import Job
 from feint.core.result import UNJUDGED, Result, Status
 from feint.errors import InputError
+from feint.runs.tables import Score, Transfer, markdown
+from feint.search.aids import Donors
+from feint.search.attack import Attack
+from feint.search.diagnosis import diagnosed
+from feint.search.job import Job
 
 
 @dataclass(frozen=True)

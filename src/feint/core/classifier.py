@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.access import Access, ArrayModel, checked_access, least
-from feint.core.copying import copied
 from feint.core.findings import Finding
 from feint.core.geometry import Geometry
+from feint.core.modules import copied
 from feint.errors import InputError, ModelExit, first_line
 
 Precision = Literal["auto", "full"]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.runner import Passes
+from feint.engine.evaluator import Evaluator
+from feint.engine.runner import Passes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Observations:
     @classmethod
     def of(cls, evaluator: Evaluator) -> "Observations":
         """Without the counts that belong to a block."""
-        survey, detour = evaluator.survey, evaluator.routes.chosen_detour
+        survey, detour = evaluator.info, evaluator.routes.chosen_detour
         is_blocked = detour is not None and (detour.straight_through or detour.bridge is not None)
         return cls(
             classes=evaluator.classes,
@@ -45,7 +45,7 @@ class Observations:
             stateful=survey.stateful,
             unnamed_access=evaluator.model_access != evaluator.classifier.named_access,
             reduced=evaluator.routes.reduced,
-            blockers=(", ".join(sorted(survey.anatomy.blockers)) or "a call outside PyTorch") * is_blocked,
+            blockers=(", ".join(sorted(survey.trace.blockers)) or "a call outside PyTorch") * is_blocked,
             bridged=detour is not None and detour.bridge is not None,
             cause=evaluator.patience.cause,
             down=evaluator.patience.down,

@@ -14,8 +14,8 @@ from torch import Tensor
 from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.intervals import wilson_interval
-from feint.core.ledger import within
 from feint.core.observations import Observations
+from feint.search.tracker import within
 
 
 class Status(StrEnum):

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from feint.core import random
 from feint.core.classifier import Classifier, explanation_in, scores_in
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.outputs import as_table
-from feint.core.execution.patience import Again
+from feint.engine.evaluator import Evaluator
+from feint.engine.outputs import as_table
+from feint.engine.retry import Again
 from feint.errors import InputError
 from feint.explaining.taps import Guided, Spot, Tap, find_spot
 
@@ -81,7 +81,7 @@ class Explainer:
         if method == "own":
             return _own(evaluator, x, again)
         subjects, maps = self._attributed(evaluator, x, classes, keys, precise)
-        if method in ONE_PASS and not evaluator.survey.noisy:
+        if method in ONE_PASS and not evaluator.info.noisy:
             return torch.cat([subject.logits for subject in subjects]), maps
         return evaluator.scores(x, precise, again), maps
 
@@ -122,7 +122,7 @@ class Explainer:
         if evaluator.access == "labels":
             raise InputError("A model that gives only labels cannot be explained.")
         if method == "own":
-            return evaluator.survey.explains
+            return evaluator.info.explains
         if evaluator.classifier.opaque:
             return method in ("occlusion", "random")
         if method == "gradcam":
@@ -144,7 +144,7 @@ def _spot(evaluator: Evaluator, layer: str | None) -> Spot | None:
         if module is not None:  # on the fast path, a convolution's output has the next batch norm in it
             evaluator.routes.give_up_shortcuts()
         with evaluator.setting_up():
-            spots[layer] = find_spot(partial(_trial, evaluator), evaluator.survey.images[:1], module)
+            spots[layer] = find_spot(partial(_trial, evaluator), evaluator.info.images[:1], module)
     if layer is not None and spots[layer] is None:
         raise InputError(
             f"The layer {layer!r} gives no feature maps or patch tokens that depend on the image and lead to the "
@@ -170,7 +170,7 @@ def _module(model: nn.Module, name: str) -> nn.Module:
 def _can_be_guided(evaluator: Evaluator) -> bool:
     if evaluator not in _GUIDED:
         with evaluator.setting_up(), torch.enable_grad():
-            x = evaluator.survey.images[:1].detach().requires_grad_()
+            x = evaluator.info.images[:1].detach().requires_grad_()
             if (score := _trial(evaluator, x, guided := Guided())).requires_grad:
                 torch.autograd.grad(score, x, allow_unused=True)
         _GUIDED[evaluator] = guided.used
@@ -184,7 +184,7 @@ def _own(evaluator: Evaluator, x: Tensor, again: Again | None) -> tuple[Tensor, 
         maps = explanation_in(answer)
         assert maps is not None, "the model returned no explanation"
         maps = _enlarged(maps.to(some).reshape(len(some), -1, *maps.shape[-2:]).mean(1, keepdim=True), some)
-        logits = evaluator.survey.reading.logits(as_table(scores_in(answer), len(some)))
+        logits = evaluator.info.reading.logits(as_table(scores_in(answer), len(some)))
         return torch.cat([logits.to(some), maps.flatten(1)], 1)
 
     def work(rows: slice) -> Tensor:
@@ -217,7 +217,7 @@ class _Subject:
 
     def evidence(self, logits: Tensor) -> Tensor:
         """A single output speaks for class 1, and its negative for class 0, whose own logit is a constant."""
-        return logits - logits.flip(1) if self.evaluator.survey.single else logits
+        return logits - logits.flip(1) if self.evaluator.info.single else logits
 
     def score(self, x: Tensor, watcher: Any = None) -> Tensor:
         logits = self.forward(x, watcher)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from feint.core.rows import pick, places
-from feint.explaining.lens import Question
+from feint.explaining.batch import ExplainedBatch
 
 Scale = Literal["probability", "logit"]
 CURVE_STEPS = 10
@@ -19,7 +19,7 @@ NEIGHBOURHOOD = 0.1
 JPEG_QUALITY = 75
 
 
-def class_score(question: Question, x: Tensor, scale: Scale, precise: bool = False) -> Tensor:
+def class_score(question: ExplainedBatch, x: Tensor, scale: Scale, precise: bool = False) -> Tensor:
     logits = question.evaluator.scores(x, precise)
     return pick(logits.softmax(1) if scale == "probability" else logits, question.classes)
 
@@ -27,7 +27,7 @@ def class_score(question: Question, x: Tensor, scale: Scale, precise: bool = Fal
 class Curves:
     """Deletion and insertion. The ends of the curves are the same for every map, and are scored once."""
 
-    def __init__(self, question: Question, scale: Scale) -> None:
+    def __init__(self, question: ExplainedBatch, scale: Scale) -> None:
         self.question, self.scale = question, scale
         self.ends = sum(class_score(question, x, scale) for x in (question.images, 0 * question.images))
 
@@ -41,7 +41,7 @@ class Curves:
 class Fidelity:
     """muFidelity. The masks and the drops in the score serve every map."""
 
-    def __init__(self, question: Question, baseline: Literal["zero", "uniform"] = "zero") -> None:
+    def __init__(self, question: ExplainedBatch, baseline: Literal["zero", "uniform"] = "zero") -> None:
         images = question.images
         sides = [min(GRID, side) for side in images.shape[2:]]
         cells = torch.arange(sides[0] * sides[1]).to(images).view(1, 1, *sides)
@@ -75,7 +75,7 @@ def distance(a: Tensor, b: Tensor, *, unit: bool) -> Tensor:
     return (a - b).norm(dim=1)
 
 
-def neighbours(question: Question, count: int) -> Iterable[Question]:
+def neighbours(question: ExplainedBatch, count: int) -> Iterable[ExplainedBatch]:
     shape = question.images.shape[1:]
     return (question.at(question.images + NEIGHBOURHOOD * question.uniform(2 + n, *shape)) for n in range(count))
 

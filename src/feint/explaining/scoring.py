@@ -15,7 +15,7 @@ from feint.core.classifier import Model, as_classifier
 from feint.core.text import markdown_table
 from feint.errors import InputError
 from feint.explaining import metrics as measures
-from feint.explaining.lens import Lens, Question, require_gradcam, warn_of
+from feint.explaining.batch import ExplainedBatch, Lens, require_gradcam, warn_of
 from feint.explaining.methods import Explainer, Method
 
 # Each metric, and whether higher is better.
@@ -60,7 +60,7 @@ class Scorecard:
         if self.neighbours < 1 or self.scale not in ("probability", "logit"):
             raise InputError("neighbours must be at least 1, and scale 'probability' or 'logit'.")
 
-    def add(self, question: Question, maps: Mapping[str, Tensor], explainers: Mapping[str, Explainer]) -> None:
+    def add(self, question: ExplainedBatch, maps: Mapping[str, Tensor], explainers: Mapping[str, Explainer]) -> None:
         """Maps without an explainer get no stability. Images for which the model has no answer are left out."""
         if not (answered := question.answers >= 0).any():
             return
@@ -88,7 +88,7 @@ class Scorecard:
                     earlier = self.values[name].get(metric, torch.empty(0))
                     self.values[name][metric] = torch.cat([earlier, found[metric].cpu()])
 
-    def _stabilities(self, question: Question, maps: Tensor, explainer: Explainer) -> dict[str, Tensor]:
+    def _stabilities(self, question: ExplainedBatch, maps: Tensor, explainer: Explainer) -> dict[str, Tensor]:
         totals = {name: maps.new_zeros(len(maps)) for name in measures.STABILITIES if name in self.metrics}
         for number, neighbour in enumerate(measures.neighbours(question, self.neighbours if totals else 0)):
             # Fresh noise each time, or a random map would count as perfectly stable.
@@ -135,7 +135,7 @@ def table(ranking: Sequence[Standing]) -> list[list[str]]:
 
 
 def explainers_for(
-    question: Question, methods: Sequence[str] | None, settings: Explainer, control: bool
+    question: ExplainedBatch, methods: Sequence[str] | None, settings: Explainer, control: bool
 ) -> dict[str, Explainer]:
     """By name; every method that the model allows if none is named. The control is a random map."""
     names = [*(methods or settings.available(question.evaluator)[:-1]), *["random"] * control]
@@ -174,7 +174,7 @@ def score_explanations(
     return card
 
 
-def _given(maps: Any, indices: Tensor, question: Question) -> Tensor:
+def _given(maps: Any, indices: Tensor, question: ExplainedBatch) -> Tensor:
     maps = torch.as_tensor(maps).detach()
     if maps.shape[1:] != question.images.shape[2:] or len(maps) <= indices.max():
         raise InputError(f"Maps must have the shape (N, H, W) of the images, not {tuple(maps.shape)}.")

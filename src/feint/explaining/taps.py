@@ -16,8 +16,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import wrap_torch_function
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from feint.core.execution.calls import ENTRIES, Arguments, Interceptor, Keywords, argument
-from feint.core.execution.detours import straight_through
+from feint.engine.bpda import straight_through
+from feint.engine.calls import ENTRIES, Arguments, Interceptor, Keywords, argument
 
 CONVOLUTIONS, NORMS = ("conv2d", "convolution"), ("layer_norm", "rms_norm")
 MOST_EXTRA_TOKENS = 8

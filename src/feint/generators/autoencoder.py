@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from feint.generators.base import Generator, Purpose, activated
-from feint.networks import AveragePool
+from feint.models.networks import AveragePool
 
 TEXTURES, CELLS, TILE = 16, 28, 56
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from feint.core.aids import Surrogate
+from feint.cli.memory import memory_kept
 from feint.core.batch import Batch, as_pixels
-from feint.core.copying import moved
-from feint.core.execution.evaluator import Objective
-from feint.core.execution.isolation import generator_states, restore_generators
-from feint.core.execution.memory import memory_kept
-from feint.core.shelf import Shelf, learning_state, restore_learning
+from feint.core.checkpoint import Checkpoint, learning_state, restore_learning
+from feint.core.modules import moved
+from feint.engine.evaluator import Objective
+from feint.engine.isolation import generator_states, restore_generators
 from feint.errors import InputError
+from feint.search.aids import Surrogate
 
 Step = Callable[[Tensor, Tensor, float], None]
 """Learns from images and their classes, given the share of the fitting that is done."""
@@ -82,15 +82,15 @@ def fit(
     batch_size: int,
     device: torch.device,
     advance: Advance | None,
-    shelf: Shelf | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> None:
     """Shuffled batches, each shifted and perhaps mirrored, so that a few hundred images go a long way.
 
-    Randomness comes from torch's own generators, which the caller seeds. Their state is kept on `shelf` too.
+    Randomness comes from torch's own generators, which the caller seeds. Their state is kept on `checkpoint` too.
     """
     parts = learner.network, learner.optimiser, learner.memory
     order, first = torch.empty(0, dtype=torch.long), 0
-    if shelf is not None and (stored := shelf.take()) is not None:
+    if checkpoint is not None and (stored := checkpoint.take()) is not None:
         groups, notes = stored
         restore_learning(groups, *parts)
         learner.memory.update({name: value.to(device) for name, value in learner.memory.items()})
@@ -102,14 +102,14 @@ def fit(
         if len(order) < batch_size:
             order = torch.cat([order, *(torch.randperm(len(pool)) for _ in range(math.ceil(batch_size / len(pool))))])
         rows, order = order[:batch_size], order[batch_size:]
-        learner.step(jostled(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
+        learner.step(augmented(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
         advance(1 / steps)
-        if shelf is not None and (number + 1 == steps or shelf.is_due):
+        if checkpoint is not None and (number + 1 == steps or checkpoint.is_due):
             loop = {"random": generator_states(device), "loop": {"order": order}}
-            shelf.put(learning_state(*parts) | loop, {"steps": number + 1})
+            checkpoint.put(learning_state(*parts) | loop, {"steps": number + 1})
 
 
-def jostled(images: Tensor) -> Tensor:
+def augmented(images: Tensor) -> Tensor:
     """Mirrored half the time, and moved by up to an eighth of each side, with the edge mirrored into the gap."""
     images, (height, width) = images.flip(3) if torch.rand(()) < 0.5 else images, images.shape[2:]
     down, across = height // 8, width // 8

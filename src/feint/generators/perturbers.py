@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.batch import as_pixels
-from feint.core.copying import moved
-from feint.core.execution.isolation import seeded
+from feint.core.modules import moved
 from feint.core.norms import L2, LINF, unit
+from feint.engine.isolation import seeded
 from feint.errors import InputError
 from feint.generators.base import Generator, Purpose, activated, restore
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.core.aids import Surrogate, as_surrogates
 from feint.core.batch import Batch
 from feint.core.classifier import Model
-from feint.core.execution.isolation import seeded
-from feint.core.losses import Goal, cross_entropy
+from feint.core.goal import Goal, cross_entropy
 from feint.core.norms import L2, LINF, unit
 from feint.core.threat import Threat
+from feint.engine.isolation import seeded
 from feint.errors import InputError
 from feint.generators.autoencoder import Autoencoder
 from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Learner, Pool, descend, diverse_gradients, fit, warm_cosine
+from feint.search.aids import Surrogate, as_surrogates
 
 BATCH_SIZE, RATE = 4, 2e-2
 DIVERSITY = 15  # without it every code gives the same pattern, and there is nothing to search

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from feint.comparing.bout import Part
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.runner import Passes, logit_size
+from feint.core.checkpoint import Checkpoint
 from feint.core.observations import Observations
 from feint.core.result import Result, Stage, Status
-from feint.core.shelf import Shelf
+from feint.engine.evaluator import Evaluator
+from feint.engine.runner import Passes, logit_size
 from feint.errors import InputError
-from feint.io import output
-from feint.io.stored import Recipe
+from feint.runs import store as output
+from feint.runs.schema import Recipe
 
 FOLDER = "progress"
 
@@ -79,8 +79,8 @@ class Journal:
         self._next_shelf().put(groups, notes)
         self.images += len(result)
 
-    def _next_shelf(self) -> Shelf:
-        return output.shelf(self._folder, self._recipe, f"{FOLDER}/{self._number}-{self.images}.safetensors")
+    def _next_shelf(self) -> Checkpoint:
+        return output.checkpoint(self._folder, self._recipe, f"{FOLDER}/{self._number}-{self.images}.safetensors")
 
     def _require_same_model(self, logits: Tensor, rounding: float) -> None:
         """The recipe cannot see into a service, or into code that the model's file imports."""
@@ -96,7 +96,7 @@ def answers_alike(evaluator: Evaluator, logits: Tensor, rounding: float) -> bool
     ours = evaluator.reference.cpu()
     tolerance = 10 * max(rounding, evaluator.rounding) * float(logit_size(ours).max())
     is_close = ours.shape == logits.shape and torch.allclose(ours, logits.to(ours), 0, tolerance, equal_nan=True)
-    return is_close or evaluator.survey.noisy
+    return is_close or evaluator.info.noisy
 
 
 def discard_progress(folder: Path) -> None:

@@ -9,13 +9,13 @@ from feint.comparing.bout import Part
 from feint.core.files import write_whole
 from feint.core.result import Result
 from feint.core.rows import where_true
-from feint.explaining.lens import Lens
-from feint.io import summary
-from feint.io.datasets import DataSet
-from feint.io.gallery import Gallery
-from feint.io.images import read_image, write_image
-from feint.io.output import claim, csv_text
-from feint.io.stored import Environment, Recipe, StoredResult
+from feint.data.files import DataSet
+from feint.data.images import read_image, write_image
+from feint.explaining.batch import Lens
+from feint.runs import summary
+from feint.runs.gallery import Gallery
+from feint.runs.schema import Environment, Recipe, StoredResult
+from feint.runs.store import claim, csv_text
 
 
 class Recorder:

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from feint import demo
-from feint.explaining.lens import explain
-from feint.io.datasets import DataSet, open_source
-from feint.io.models import load_model
-from feint.io.pictures import add_strip, overlay
-from feint.io.stored import Strip
+from feint.data.files import DataSet, open_source
+from feint.explaining.batch import explain
 from feint.lipschitz.counterfactuals import counterfactuals
+from feint.models.loading import load_model
+from feint.runs.pictures import add_strip, overlay
+from feint.runs.schema import Strip
 
 IMAGES, REACH = 6, 3
 

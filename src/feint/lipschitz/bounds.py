@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from feint.core.classifier import Classifier
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.outputs import Reading, as_table
+from feint.engine.evaluator import Evaluator
+from feint.engine.outputs import Reading, as_table
 from feint.errors import InputError
-from feint.networks import Centre, LengthPool, MaxMin, Network
+from feint.models.networks import Centre, LengthPool, MaxMin, Network
 
 ROUNDING = 1e-6  # far above the error of a float64 SVD
 # Types are matched exactly: a subclass may compute anything.
@@ -47,7 +47,7 @@ class Bound:
         parts = evaluator.in_chunks("scores", lambda rows: self._logits(evaluator, images[rows]), len(images), True)
         logits = torch.cat(parts)
         # Probabilities round a lead that is this small to a tie, whatever the logits' size.
-        is_rounded = self.squashed or evaluator.survey.reading.probabilities
+        is_rounded = self.squashed or evaluator.info.reading.probabilities
         slack = evaluator.slack(logits) + is_rounded * 16 * torch.finfo(logits.dtype).eps
         gaps = (logits.gather(1, labels[:, None]) - logits - slack[:, None]).cpu().double()
         spans = torch.tensor(math.sqrt(2)) if self.head is None else _distances(self.head, labels.cpu())
@@ -59,7 +59,7 @@ class Bound:
         for layer in self.layers:
             x = _through(layer, x.clone() if layer is self.layers[0] else x, evaluator.classifier)
         table = as_table(x, count)
-        is_probability = table.shape[1] == 1 and evaluator.survey.reading.probabilities and not self.squashed
+        is_probability = table.shape[1] == 1 and evaluator.info.reading.probabilities and not self.squashed
         return Reading().logits(table - 0.5 if is_probability else table)
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from feint.core import random
 from feint.core.batch import Batch, block_size
-from feint.core.block import NOT_A_NUMBER
-from feint.core.chance import Watch
 from feint.core.classifier import Classifier, Model, as_classifier
-from feint.core.copying import moved
-from feint.core.execution.evaluator import Evaluator
-from feint.core.execution.isolation import borrowed
+from feint.core.modules import moved
+from feint.engine.accuracy import AccuracyCheck
+from feint.engine.evaluator import Evaluator
+from feint.engine.isolation import borrowed
 from feint.lipschitz.bounds import Bound, bound
 from feint.lipschitz.smoothing import Smoothing
+from feint.search.block import NOT_A_NUMBER
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,11 @@ class Certificate:
 
 
 def certificates(
-    classifier: Classifier, batches: Iterable[Batch], smoothing: Smoothing | None, seed: int, watch: Watch | None = None
+    classifier: Classifier,
+    batches: Iterable[Batch],
+    smoothing: Smoothing | None,
+    seed: int,
+    watch: AccuracyCheck | None = None,
 ) -> Iterator[tuple[Batch, Certificate]]:
     """Each batch comes back with `errors` that also name the images for which the model had no answer."""
     evaluator: Evaluator | None = None

@@ -8,7 +8,7 @@ from deel import torchlip
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from feint.networks import Network
+from feint.models.networks import Network
 
 # torchlip takes one. That can miss a singular value that a step has just raised, and Björck's iteration then diverges.
 POWER_ITERATIONS = 8

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from feint.core.batch import Batch
 from feint.core.classifier import Model, as_classifier
-from feint.core.losses import Goal, margin
+from feint.core.goal import Goal, margin
 from feint.core.norms import L2, usable
 from feint.core.rows import per_row, pick, where_true
-from feint.explaining.lens import Lens, Question
+from feint.explaining.batch import ExplainedBatch, Lens
 
 SCANS, GROWTH, BISECTIONS = 24, 1.3, 10
 
@@ -37,7 +37,7 @@ class Counterfactuals:
         return self.at(self.flip.nan_to_num(posinf=0))
 
 
-def transport(question: Question, targets: Tensor | None) -> Counterfactuals:
+def transport(question: ExplainedBatch, targets: Tensor | None) -> Counterfactuals:
     """`question` is about the predicted classes. Without `targets`, each image's is the runner-up."""
     evaluator, images, classes = question.evaluator, question.images, question.classes
     goal = Goal.plain(classes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from feint.core import random
-from feint.core.execution.evaluator import Evaluator
+from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
 
 GUESSES = 100

@@ -1,9 +1,9 @@
 """The sheet of `feint certify`."""
 
-from feint.io.stored import StoredCertificate
 from feint.report import plots
 from feint.report.sheet import Section, Sheet, unjudged_sections
 from feint.report.wording import format_eps, percent, threat
+from feint.runs.schema import StoredCertificate
 
 
 def certificate_sheet(result: StoredCertificate) -> Sheet:

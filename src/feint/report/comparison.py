@@ -9,12 +9,12 @@ from rich.table import Table
 
 from feint.comparing import tables
 from feint.core.files import write_whole
-from feint.io.output import csv_text
-from feint.io.stored import StoredComparison
 from feint.report import plots, wording
 from feint.report.html import inline, render
 from feint.report.sheet import unjudged_sections
 from feint.report.terminal import plain, print_warnings
+from feint.runs.schema import StoredComparison
+from feint.runs.store import csv_text
 
 
 def headline(result: StoredComparison) -> str:

@@ -1,9 +1,9 @@
 """The sheet of `feint explain`."""
 
 from feint.explaining.scoring import table
-from feint.io.stored import StoredExplanation
 from feint.report import wording
 from feint.report.sheet import Section, Sheet, unjudged_sections
+from feint.runs.schema import StoredExplanation
 
 
 def explanation_sheet(result: StoredExplanation) -> Sheet:

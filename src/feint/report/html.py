@@ -7,11 +7,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feint.core.files import write_whole
 from feint.errors import InputError
-from feint.io.stored import Claim
 from feint.report import wording
+from feint.runs.schema import RunFile
 
 
-def render(folder: Path, template: str, result: Claim, **values: object) -> None:
+def render(folder: Path, template: str, result: RunFile, **values: object) -> None:
     def picture(name: str) -> str:
         if Path(name).name != name:
             raise InputError(f"{folder / 'result.json'} is damaged: it names a picture outside gallery/.")

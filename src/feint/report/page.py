@@ -7,15 +7,6 @@ from typing import Any
 
 from rich.console import Console
 
-from feint.io.stored import (
-    StoredCertificate,
-    StoredComparison,
-    StoredExplanation,
-    StoredResult,
-    StoredTraining,
-    StoredUniversal,
-    read_result,
-)
 from feint.report import plots, wording
 from feint.report.certificate import certificate_sheet
 from feint.report.comparison import print_comparison, write_comparison
@@ -25,6 +16,15 @@ from feint.report.sheet import Sheet, print_sheet, write_sheet
 from feint.report.terminal import plain, print_summary
 from feint.report.training import training_sheet
 from feint.report.universal import universal_sheet
+from feint.runs.schema import (
+    StoredCertificate,
+    StoredComparison,
+    StoredExplanation,
+    StoredResult,
+    StoredTraining,
+    StoredUniversal,
+    read_result,
+)
 
 CLASSES_SHOWN = 30
 SHEETS: dict[type, Callable[[Any], Sheet]] = {

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from feint.comparing.tables import Score
-from feint.io.stored import StoredResult
 from feint.report.wording import NORM_NAMES, format_eps
-from feint.training.course import Move
+from feint.runs.schema import StoredResult
+from feint.runs.tables import Score
+from feint.training.state import Metrics
 
 INK, ACCENT, PROVEN, GRID = "#44505f", "#2458c6", "#1d7f4e", "#e4e8ee"
 
@@ -72,7 +72,7 @@ def success_curves(scores: list[Score]) -> bytes:
     return _svg(figure)
 
 
-def training_curves(history: list[Move], attacker: str) -> bytes:
+def training_curves(history: list[Metrics], attacker: str) -> bytes:
     figure, axes = _canvas()
     times = [move.epoch + 0.5 * (move.by == "attacker") for move in history]
     axes.plot(times, [move.accuracy for move in history], color=INK, label="clean")
@@ -86,7 +86,7 @@ def training_curves(history: list[Move], attacker: str) -> bytes:
     return _svg(figure)
 
 
-def rho_curve(history: list[Move]) -> bytes:
+def rho_curve(history: list[Metrics]) -> bytes:
     figure, axes = _canvas()
     axes.plot(*zip(*((move.epoch, move.rho_adv) for move in history), strict=True), color=ACCENT, marker="o")
     axes.set(xlabel="Epoch", ylabel="rho_adv by DeepFool", ylim=0)

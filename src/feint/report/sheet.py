@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table as Grid
 
 from feint.core.text import Table
-from feint.io.stored import StoredWork, Strip, Unjudged
 from feint.report.html import inline, render
 from feint.report.terminal import plain, print_warnings
+from feint.runs.schema import StoredWork, Strip, Unjudged
 
 
 @dataclass(frozen=True)

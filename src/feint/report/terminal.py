@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feint.io.stored import StoredFinding, StoredResult
 from feint.report import wording
+from feint.runs.schema import Finding, StoredResult
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -13,7 +13,7 @@ def plain(text: str, style: str = "") -> Text:
     return Text("".join(character if character.isprintable() else "?" for character in text), style)
 
 
-def print_warnings(console: Console, warnings: list[StoredFinding]) -> None:
+def print_warnings(console: Console, warnings: list[Finding]) -> None:
     for finding in warnings:
         console.print(plain(f"Warning ({finding.code}): {finding.cause} {finding.remedy}", "yellow"))
 

@@ -1,9 +1,9 @@
 """The sheet of `feint train`."""
 
-from feint.io.stored import StoredTraining
 from feint.report import plots
 from feint.report.sheet import Section, Sheet, unjudged_sections
 from feint.report.wording import percent, threat
+from feint.runs.schema import StoredTraining
 
 
 def training_sheet(result: StoredTraining) -> Sheet:

@@ -1,8 +1,8 @@
 """The sheet of `feint universal`."""
 
-from feint.io.stored import StoredUniversal
 from feint.report.sheet import Section, Sheet, unjudged_sections
 from feint.report.wording import percent, threat
+from feint.runs.schema import StoredUniversal
 from feint.universals.judging import Verdict
 
 

@@ -1,6 +1,6 @@
 """The sentences that the report and the terminal share."""
 
-from feint.io.stored import Recipe, StoredResult
+from feint.runs.schema import Recipe, StoredResult
 
 NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from feint.core.findings import Finding
 from feint.core.settings import setting
-from feint.training.course import Course, Move, away_from, load_weights, weights_of
 from feint.training.objectives import USUAL_REACH, WATCHING_STEPS, Objective, mixed_loss
+from feint.training.state import Metrics, TrainState, away_from, load_weights, weights_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +25,12 @@ class Guarded(Objective):
         """Its steps, and their size as a share of eps."""
         raise NotImplementedError
 
-    def attack(self, course: Course) -> tuple[int, float]:
+    def attack(self, course: TrainState) -> tuple[int, float]:
         if "steps" not in course.memory:
             return self.first_attack()
         return int(course.memory["steps"]), USUAL_REACH / int(course.memory["steps"])
 
-    def review(self, course: Course, epoch: int) -> Move:
+    def review(self, course: TrainState, epoch: int) -> Metrics:
         move, weights = super().review(course, epoch), weights_of(course.classifier)
         steps, step_size = self.attack(course)
         best = max((earlier.attacked for earlier in course.history), default=0)
@@ -65,7 +65,7 @@ class PGD(Iterated):
     clean: float = setting(0.0, "the weight of the clean loss", most=1)
     stretch: float = setting(1.0, "train at this multiple of eps; above 1 trades clean for robust accuracy")
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         perturbed = course.perturbed(x, away_from(y), *self.attack(course), eps=self.stretch * course.radius)
         return mixed_loss(course, x, perturbed, y, self.clean)
 
@@ -81,7 +81,7 @@ class Fast(Guarded):
     def first_attack(self) -> tuple[int, float]:
         return 1, self.step_size
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         return mixed_loss(course, x, course.perturbed(x, away_from(y), *self.attack(course)), y, 0)
 
 
@@ -93,7 +93,7 @@ class TRADES(Iterated):
 
     beta: float = setting(6.0, "the weight of the divergence")
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         with course.evaluating() as view:
             clean = view.scores(x)
         # The divergence has no slope at the image, and a start much closer than this is lost in bfloat16.

@@ -12,28 +12,28 @@ from torch.nn.utils import parametrize
 
 from feint.auditing.audit import Audit
 from feint.core.batch import Batch
+from feint.core.checkpoint import CHECKPOINT, Checkpoint
 from feint.core.classifier import Classifier, Model, as_classifier, choose_device
-from feint.core.copying import copied
 from feint.core.digests import digest
-from feint.core.execution.isolation import seeded
 from feint.core.findings import Finding
-from feint.core.job import Job
+from feint.core.modules import copied
 from feint.core.norms import L2, LINF, get_norm
 from feint.core.result import Result
 from feint.core.settings import by_name
-from feint.core.shelf import CHECKPOINT, Shelf
 from feint.core.splits import held_out, split
 from feint.core.threat import Threat
-from feint.core.worker import run_job
+from feint.engine.isolation import seeded
 from feint.errors import InputError
 from feint.generators.fitting import Advance, Pool
 from feint.lipschitz.constraint import constrain, release
-from feint.networks import Blueprint, Network, is_lipschitz
+from feint.models.networks import Blueprint, Network, is_lipschitz
+from feint.search.job import Job
+from feint.search.worker import run_job
 from feint.training import METHODS, Objective, export
 from feint.training.certifiable import Transport
 from feint.training.collapse import collapse
-from feint.training.course import Course, Move, load_weights, training_mode, weights_of
 from feint.training.loop import Loop, Schedule
+from feint.training.state import Metrics, TrainState, load_weights, training_mode, weights_of
 
 NEW = "new:"
 MOST_AUDITED, MOST_WATCHED = 1000, 256
@@ -47,7 +47,7 @@ class Trained:
     """`before` and `after` are audits on held-out images. Under a launcher only the first process has them."""
 
     model: Classifier
-    history: list[Move]
+    history: list[Metrics]
     warnings: list[Finding]
     trained_on: int
     before: Result | None
@@ -121,14 +121,14 @@ def carry_out(
         with seeded(plan.seed, device):
             classifier = _trainable(original, device)
         sample = pool.pixels(watched, device), pool.classes[watched].to(device)
-        course = Course(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
+        course = TrainState(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
         course.view.require_class(pool.pixels(slice(2), device), int(pool.classes.max()))
         identity = _identity(classifier, pool, plan)
         if folder is not None:
             export.check_free(folder, identity)
             folder.mkdir(parents=True, exist_ok=True)
-        shelf = None if folder is None else Shelf(folder / CHECKPOINT, identity)
-        Loop(accelerator, course, plan.objective, plan.schedule).run(shelf, advance)
+        checkpoint = None if folder is None else Checkpoint(folder / CHECKPOINT, identity)
+        Loop(accelerator, course, plan.objective, plan.schedule).run(checkpoint, advance)
     classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
     if course.is_constrained:
         release(classifier.model)

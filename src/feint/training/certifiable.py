@@ -10,8 +10,8 @@ from torch import Tensor
 from feint.core.settings import setting
 from feint.generators.fitting import warm_cosine
 from feint.lipschitz import losses
-from feint.training.course import Course
 from feint.training.objectives import Objective, mixed_loss
+from feint.training.state import TrainState
 
 MARGIN_RATE, LEAST_MARGIN = 0.05, 0.01
 Form = Literal["softmax", "one-versus-all"]
@@ -40,7 +40,7 @@ class HKR(Transport):
     margin: float = setting(0.3, "m: how far from 0 each score should be")
     hinge: float = setting(100.0, "lambda: the weight of the hinge")
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         transport, hinge, _ = self.terms(course.forward(x), y, x.new_full((len(x),), self.margin))
         return (transport + self.hinge * hinge).mean() / (1 + self.hinge)
 
@@ -53,7 +53,7 @@ class AutoHKR(Transport):
 
     alpha: float = setting(0.2, "about the error that is tolerated; lambda is 1 / alpha", least=1e-3, most=1)
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         logits = course.forward(x)
         count = 1 if logits.shape[1] == 2 else logits.shape[1]
         margins = course.memory.get("margins", x.new_full((count,), LEAST_MARGIN)).to(x).requires_grad_()
@@ -74,5 +74,5 @@ class Noise(Objective):
 
     sigma: float = setting(0.25, "the noise's standard deviation; certify with the same")
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         return mixed_loss(course, x, x + self.sigma * torch.randn_like(x), y, 0)

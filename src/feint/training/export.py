@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from feint.core.classifier import Classifier
-from feint.core.copying import copied
-from feint.core.execution.isolation import borrowed
 from feint.core.files import write_whole
 from feint.core.findings import Finding
 from feint.core.geometry import Geometry
+from feint.core.modules import copied
+from feint.engine.isolation import borrowed
 from feint.errors import InputError, first_line
-from feint.networks import Network
-from feint.training.course import weights_of
+from feint.models.networks import Network
+from feint.training.state import weights_of
 
 FORMAT_VERSION = 1
 CARD, WEIGHTS, PROGRAM = "model.json", "model.safetensors", "model.pt2"

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from feint.core.settings import setting
 from feint.generators.base import Purpose
-from feint.training.course import Course, Move
 from feint.training.objectives import Objective, mixed_loss
+from feint.training.state import Metrics, TrainState
 from feint.universals import METHODS
 from feint.universals.aiming import fit_aimed
 
@@ -28,15 +28,15 @@ class CatAndMouse(Objective):
     steps: int = setting(300, "batches that each generator learns from", least=1)
     clean: float = setting(0.5, "the weight of the clean loss", most=1)
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         known = course.memory["perturbations"].to(x)
         return mixed_loss(course, x, (x + known[torch.randint(len(known), (len(x),))]).clamp_(0, 1), y, self.clean)
 
-    def review(self, course: Course, epoch: int) -> Move:
+    def review(self, course: TrainState, epoch: int) -> Metrics:
         accuracy = course.accuracy(course.watched[0])
-        return Move(epoch, "defender", None, accuracy, self._under_newest(course) if epoch else accuracy)
+        return Metrics(epoch, "defender", None, accuracy, self._under_newest(course) if epoch else accuracy)
 
-    def respond(self, course: Course) -> Move:
+    def respond(self, course: TrainState) -> Metrics:
         purpose = Purpose(self.generator, course.pool.shape, course.norm.name, course.eps)
         method = METHODS[self.generator](steps=self.steps)
         with course.evaluating() as view:
@@ -46,6 +46,6 @@ class CatAndMouse(Objective):
         )
         return replace(course.history[-1], by="attacker", loss=None, attacked=self._under_newest(course))
 
-    def _under_newest(self, course: Course) -> float:
+    def _under_newest(self, course: TrainState) -> float:
         images = course.watched[0]
         return course.accuracy((images + course.memory["perturbations"][0].to(images)).clamp_(0, 1))

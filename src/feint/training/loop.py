@@ -10,16 +10,16 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor
 
-from feint.core.execution.isolation import autocast, seeded
-from feint.core.execution.memory import memory_kept
-from feint.core.execution.outputs import as_table
+from feint.cli.memory import memory_kept
+from feint.core.checkpoint import Checkpoint, learning_state, restore_learning
 from feint.core.findings import Finding
-from feint.core.shelf import Shelf, learning_state, restore_learning
+from feint.engine.isolation import autocast, seeded
+from feint.engine.outputs import as_table
 from feint.errors import InputError
-from feint.generators.fitting import Advance, jostled, warm_cosine
+from feint.generators.fitting import Advance, augmented, warm_cosine
 from feint.lipschitz.constraint import keep_orthogonal, renew_weights
-from feint.training.course import Course, Move, training_mode
 from feint.training.objectives import Objective
+from feint.training.state import Metrics, TrainState, training_mode
 
 WEIGHT_DECAY = 0.05
 
@@ -50,7 +50,7 @@ class Progress:
 class Loop:
     """Each step's randomness follows from the seed and its number, so a resumed run ends as an unbroken one would."""
 
-    def __init__(self, accelerator: Accelerator, course: Course, objective: Objective, schedule: Schedule) -> None:
+    def __init__(self, accelerator: Accelerator, course: TrainState, objective: Objective, schedule: Schedule) -> None:
         self.accelerator, self.course, self.objective, self.schedule = accelerator, course, objective, schedule
         classifier = course.classifier
         weights = [weight for weight in classifier.parameters() if weight.requires_grad]
@@ -65,52 +65,52 @@ class Loop:
         course.forward, course.agreed = self._forward, partial(accelerator.reduce, reduction="mean")
 
     @memory_kept()
-    def run(self, shelf: Shelf | None, advance: Advance | None) -> None:
+    def run(self, checkpoint: Checkpoint | None, advance: Advance | None) -> None:
         course, device = self.course, self.course.classifier.device
         with seeded(course.seed, device):
             for precise in (False, True):  # the fast path is chosen now, whether or not the run is resumed
                 course.view.scores(course.watched[0][:2], precise)
             self.objective.prepare(course)
         progress = Progress()
-        if shelf is not None and (stored := shelf.take()) is not None:
+        if checkpoint is not None and (stored := checkpoint.take()) is not None:
             groups, notes = stored
             with training_mode(self._model):
                 restore_learning(groups, course.classifier, self.optimiser, course.memory)
-            course.history = [Move(**move) for move in notes["history"]]
+            course.history = [Metrics(**move) for move in notes["history"]]
             course.findings = [Finding(**finding) for finding in notes["findings"]]
             progress = Progress(**notes.get("progress", {}))
-        shelf = shelf if self.accelerator.is_main_process else None
+        checkpoint = checkpoint if self.accelerator.is_main_process else None
         first = course.history[-1].epoch + 1 if course.history else 0
         if advance is not None:
             advance(max(0, first - 1) / self.schedule.epochs)
         for epoch in range(first, self.schedule.epochs + 1):
             start = time.perf_counter() - progress.seconds
-            loss, progress = self._epoch(epoch, progress, shelf, advance) if epoch else None, Progress()
+            loss, progress = self._epoch(epoch, progress, checkpoint, advance) if epoch else None, Progress()
             # Every process must take the same decisions, so each reviews the first one's model with the same seed.
             with seeded(course.seed + epoch, device):
                 move = self.objective.review(course, epoch)
                 course.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
                 self._note(self.objective.respond(course), start)
-            if shelf is not None:
+            if checkpoint is not None:
                 with training_mode(self._model):
-                    self._store(shelf, progress)
+                    self._store(checkpoint, progress)
 
-    def _store(self, shelf: Shelf, progress: Progress) -> None:
+    def _store(self, checkpoint: Checkpoint, progress: Progress) -> None:
         course = self.course
         notes = {"history": course.history, "findings": course.findings, "progress": progress}
-        shelf.put(learning_state(course.classifier, self.optimiser, course.memory), notes)
+        checkpoint.put(learning_state(course.classifier, self.optimiser, course.memory), notes)
 
-    def _note(self, move: Move | None, start: float) -> None:
+    def _note(self, move: Metrics | None, start: float) -> None:
         if move is not None:
             spent = time.perf_counter() - start - self.course.history[-1].seconds
             self.course.history.append(replace(move, seconds=spent))
 
-    def _epoch(self, epoch: int, earlier: Progress, shelf: Shelf | None, advance: Advance | None) -> float:
+    def _epoch(self, epoch: int, earlier: Progress, checkpoint: Checkpoint | None, advance: Advance | None) -> float:
         course, schedule, accelerator = self.course, self.schedule, self.accelerator
         device, start = course.classifier.device, time.perf_counter() - earlier.seconds
         pool = self.objective.images(course)
         if pool is not course.pool:  # these were made by the model as it was when the epoch began
-            shelf = None
+            checkpoint = None
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(hash((course.seed, epoch))))
         # Equal parts, so that none is left with a single image, on which batch norm fails.
         batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
@@ -123,8 +123,8 @@ class Loop:
                 with seeded(hash((course.seed, epoch, number, accelerator.process_index)), device):
                     total += self._step(pool.pixels(rows, device), pool.classes[rows].to(device))
                 advance(1 / len(batches) / schedule.epochs)
-                if shelf is not None and shelf.is_due:
-                    self._store(shelf, Progress(number + 1, float(total), time.perf_counter() - start))
+                if checkpoint is not None and checkpoint.is_due:
+                    self._store(checkpoint, Progress(number + 1, float(total), time.perf_counter() - start))
             renew_weights(course.classifier)
         if not math.isfinite(mean := float(total) / len(batches)):
             raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower rate.")
@@ -133,7 +133,7 @@ class Loop:
     def _step(self, x: Tensor, y: Tensor) -> Tensor:
         """It leaves every process with the same state, so that the first one's checkpoint serves them all."""
         course, schedule = self.course, self.schedule
-        loss = self.objective.loss(course, jostled(x) if schedule.augment else x, y)
+        loss = self.objective.loss(course, augmented(x) if schedule.augment else x, y)
         for group in self.optimiser.param_groups:
             group["lr"] = schedule.rate * warm_cosine(course.done)
         self._stepper.zero_grad()
@@ -147,4 +147,4 @@ class Loop:
         own_choice = self.course.view.evaluator.routes.reduced and self.accelerator.mixed_precision == "no"
         with autocast(x.device, own_choice):
             scores = self._model(x)
-        return self.course.view.evaluator.survey.reading.logits(as_table(scores, len(x)))
+        return self.course.view.evaluator.info.reading.logits(as_table(scores, len(x)))

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from feint.core.settings import Settings, setting
 from feint.generators.fitting import Pool
-from feint.training.course import Course, Move, away_from
+from feint.training.state import Metrics, TrainState, away_from
 
 USUAL_REACH, WATCHING_STEPS = 2.5, 10
 
@@ -20,27 +20,27 @@ class Objective(Settings):
     rate_share: ClassVar[float] = 1.0
     """Of the usual learning rate."""
 
-    def prepare(self, course: Course) -> None:
+    def prepare(self, course: TrainState) -> None:
         """Once, on the model as it was given."""
 
-    def images(self, course: Course) -> Pool:
+    def images(self, course: TrainState) -> Pool:
         """For the coming epoch."""
         return course.pool
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         return functional.cross_entropy(course.forward(x), y)
 
-    def review(self, course: Course, epoch: int) -> Move:
+    def review(self, course: TrainState, epoch: int) -> Metrics:
         """At the start and after each epoch."""
         attacked = course.accuracy_under(WATCHING_STEPS, USUAL_REACH / WATCHING_STEPS)
-        return Move(epoch, "defender", None, course.accuracy(course.watched[0]), attacked)
+        return Metrics(epoch, "defender", None, course.accuracy(course.watched[0]), attacked)
 
-    def respond(self, course: Course) -> Move | None:
+    def respond(self, course: TrainState) -> Metrics | None:
         """The attacker's turn after each review, if it has one."""
         return None
 
 
-def mixed_loss(course: Course, x: Tensor, perturbed: Tensor, y: Tensor, clean: float) -> Tensor:
+def mixed_loss(course: TrainState, x: Tensor, perturbed: Tensor, y: Tensor, clean: float) -> Tensor:
     if not clean:
         return functional.cross_entropy(course.forward(perturbed), y)
     first, second = course.forward(torch.cat([x, perturbed])).chunk(2)
@@ -62,5 +62,5 @@ class FGSM(Objective):
 
     clean: float = setting(0.5, "the weight of the clean loss", most=1)
 
-    def loss(self, course: Course, x: Tensor, y: Tensor) -> Tensor:
+    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
         return mixed_loss(course, x, course.perturbed(x, away_from(y), 1, 1, start=0), y, self.clean)

@@ -6,8 +6,8 @@ import torch
 from feint.attacks.api import attack
 from feint.core.settings import setting
 from feint.generators.fitting import Pool
-from feint.training.course import Course, Move, away_from
 from feint.training.objectives import Objective
+from feint.training.state import Metrics, TrainState, away_from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,14 +22,14 @@ class DeepFool(Objective):
     source: Literal["deepfool", "fgsm"] = setting("deepfool", "where they come from; fgsm takes a step of eps")
     timing: Literal["once", "each-epoch"] = setting("once", "when they are made; the paper has once")
 
-    def prepare(self, course: Course) -> None:
+    def prepare(self, course: TrainState) -> None:
         if self.timing == "once":
             course.pool = self._perturbed(course)
 
-    def images(self, course: Course) -> Pool:
+    def images(self, course: TrainState) -> Pool:
         return course.pool if self.timing == "once" else self._perturbed(course)
 
-    def _perturbed(self, course: Course) -> Pool:
+    def _perturbed(self, course: TrainState) -> Pool:
         pool, parts = course.pool, []
         for rows in torch.arange(len(pool)).split(max(1, 2**22 // pool.images[0].numel())) if self.alpha else ():
             x = pool.pixels(rows, course.classifier.device)
@@ -41,6 +41,6 @@ class DeepFool(Objective):
             parts.append(x.lerp(found, self.alpha).clamp_(0, 1).cpu())
         return Pool(torch.cat(parts), pool.classes) if parts else pool
 
-    def review(self, course: Course, epoch: int) -> Move:
+    def review(self, course: TrainState, epoch: int) -> Metrics:
         result = attack(course.classifier, course.watched[0], None, "deepfool", norm="l2")
         return replace(super().review(course, epoch), rho_adv=result.rho_adv if result.success.any() else None)

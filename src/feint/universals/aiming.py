@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from feint.core.aids import Surrogate
-from feint.core.shelf import Shelf
+from feint.core.checkpoint import Checkpoint
 from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Pool
 from feint.generators.perturbers import Perturber
+from feint.search.aids import Surrogate
 from feint.universals.direct import SGA
 from feint.universals.method import AIM, Method
 
@@ -26,15 +26,15 @@ def fit_aimed(
     pool: Pool,
     purpose: Purpose,
     advance: Advance | None = None,
-    shelf: Shelf | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Perturber:
     aim = purpose.target
-    if shelf is not None and (stored := shelf.take()) is not None:
+    if checkpoint is not None and (stored := checkpoint.take()) is not None:
         memory = stored[0]["memory"]  # a close contest might end otherwise if it were held again
         aim = int(memory[AIM]) if AIM in memory else None
     elif aim is None and method.scouting and not method.is_per_image:
         aim = _scouted(method, model, pool, purpose)
-    fitted = method.fit(model, pool, replace(purpose, target=aim), advance, shelf)
+    fitted = method.fit(model, pool, replace(purpose, target=aim), advance, checkpoint)
     fitted.purpose = purpose
     return fitted
 

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.core.aids import Surrogate
 from feint.core.batch import Batch, block_size
-from feint.core.chance import Watch
+from feint.core.checkpoint import Checkpoint
 from feint.core.classifier import Classifier, Model, as_classifier
-from feint.core.execution.isolation import seeded
 from feint.core.norms import L2, LINF, get_norm
 from feint.core.settings import by_name
-from feint.core.shelf import Shelf
 from feint.core.splits import held_out
 from feint.core.threat import Threat
+from feint.engine.accuracy import AccuracyCheck
+from feint.engine.isolation import seeded
 from feint.errors import InputError
 from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Pool
 from feint.generators.perturbers import Pattern, Perturber
+from feint.search.aids import Surrogate
 from feint.universals import METHODS, Method
 from feint.universals.aiming import fit_aimed
-from feint.universals.judging import Jury, Verdict
+from feint.universals.judging import TransferEvaluation, Verdict
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ def fit_universal(
     target: int | None,
     seed: int,
     advance: Advance | None = None,
-    shelf: Shelf | None = None,
-    watch: Watch | None = None,
+    checkpoint: Checkpoint | None = None,
+    watch: AccuracyCheck | None = None,
 ) -> Universal:
     """The class to leave is the model's own answer, so labels serve only the `watch`."""
     model = Surrogate(classifier)
@@ -81,7 +81,7 @@ def fit_universal(
         model.require_class(pool.pixels(slice(2), classifier.device), target or 0)
         model.prepare_for_fitting()
         purpose = Purpose(method.name, pool.shape, threat.norm.name, threat.eps or 0, target)
-        fitted = fit_aimed(method, model, pool, purpose, advance, shelf)
+        fitted = fit_aimed(method, model, pool, purpose, advance, checkpoint)
         judged = fitted if fitted.is_per_image else method.best_sample(model, pool, fitted)
     return Universal(judged, None if isinstance(fitted, Pattern) else fitted, len(pool))
 
@@ -110,7 +110,7 @@ def universal(
     learning, judging = held_out(Batch.of(images, labels), test, holdout, seed)
     size = block_size(learning.images[0].numel(), classifier.device)
     found = fit_universal(classifier, learning.blocks(size), chosen, threat, target, seed)
-    jury = Jury({"the model": classifier} | others, found.perturber.purpose, seed)
+    jury = TransferEvaluation({"the model": classifier} | others, found.perturber.purpose, seed)
     for block in judging.blocks(size):
         jury.hear(block, found.perturber.perturb(block.images))
     return replace(found, perturber=found.perturber.to(learning.images.device), verdicts=tuple(jury.verdicts()))

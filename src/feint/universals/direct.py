@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from feint.core.aids import Surrogate
-from feint.core.losses import Goal, cross_entropy, margin
+from feint.core.goal import Goal, cross_entropy, margin
 from feint.core.norms import L2, get_norm
 from feint.core.rows import per_row
 from feint.core.settings import setting
@@ -15,6 +14,7 @@ from feint.errors import InputError
 from feint.generators.base import Purpose
 from feint.generators.fitting import Learner, warm_cosine
 from feint.generators.perturbers import Pattern, tile_of, tiled
+from feint.search.aids import Surrogate
 from feint.universals.method import Method, unfooled
 
 

@@ -6,13 +6,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from feint.core.aids import Surrogate
-from feint.core.execution.evaluator import Objective
-from feint.core.losses import Goal, cross_entropy, margin
+from feint.core.goal import Goal, cross_entropy, margin
 from feint.core.settings import setting
+from feint.engine.evaluator import Objective
 from feint.generators.base import Purpose
 from feint.generators.fitting import Learner, descend, diverse_gradients, warm_cosine
 from feint.generators.perturbers import FULL_GAIN, GapNetwork, GapPerImage, NagNetwork, Perturber, UanNetwork
+from feint.search.aids import Surrogate
 from feint.universals.method import Method, unfooled
 
 FIRST_GAIN = 0.7

@@ -11,11 +11,11 @@ from feint.core import random
 from feint.core.batch import Batch
 from feint.core.classifier import Classifier
 from feint.core.norms import L2, LINF, get_norm, unit
-from feint.core.predictor import Predictor
 from feint.core.result import wilson_interval
 from feint.core.rows import per_row
 from feint.errors import InputError
 from feint.generators.base import Purpose
+from feint.search.predictor import Predictor
 
 DESTINATIONS = 10
 
@@ -47,7 +47,7 @@ class Verdict:
         return wilson_interval(self.perturbed.fooling_rate, self.images)
 
 
-class Jury:
+class TransferEvaluation:
     """Shows each model the images as they are, perturbed, and with noise."""
 
     def __init__(self, models: Mapping[str, Classifier], purpose: Purpose, seed: int) -> None:

@@ -7,13 +7,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from feint.core.aids import Surrogate
-from feint.core.losses import Goal
+from feint.core.checkpoint import Checkpoint
+from feint.core.goal import Goal
 from feint.core.settings import Settings, setting
-from feint.core.shelf import Shelf
 from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Learner, Pool, fit
 from feint.generators.perturbers import Pattern, Perturber
+from feint.search.aids import Surrogate
 
 CANDIDATES, TRIAL_IMAGES = 8, 16  # the latter in batches
 AIM = "aim"
@@ -35,13 +35,18 @@ class Method(Settings):
         raise NotImplementedError
 
     def fit(
-        self, model: Surrogate, pool: Pool, purpose: Purpose, advance: Advance | None = None, shelf: Shelf | None = None
+        self,
+        model: Surrogate,
+        pool: Pool,
+        purpose: Purpose,
+        advance: Advance | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> Perturber:
         with torch.enable_grad():
             learner = self.begin(model, purpose)
             if purpose.target is not None:
                 learner.memory[AIM] = torch.tensor(purpose.target)
-            fit(learner, pool, self.steps, self._batch_size(pool), model.classifier.device, advance, shelf)
+            fit(learner, pool, self.steps, self._batch_size(pool), model.classifier.device, advance, checkpoint)
         return cast(Perturber, learner.network.eval().requires_grad_(False))
 
     def best_sample(self, model: Surrogate, pool: Pool, perturber: Perturber) -> Pattern:

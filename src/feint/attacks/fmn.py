@@ -1,0 +1,70 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.attacks.schedules import cosine, fading
+from feint.attacks.target_classes import linear_distances, nearest_rival
+from feint.core.norms import L0
+from feint.core.rows import per_row
+from feint.core.settings import setting
+from feint.search.attack import Attack
+from feint.search.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class FMN(Attack):
+    """Fast minimum-norm attack: steps on a ball that shrinks on success and grows on failure (Pintor et al., 2021).
+
+    Unlike the paper's, it starts at the nearest linearised boundary, sizes its steps by the radius,
+    and changes the radius in proportion to the margin, by at most the paper's gamma.
+    """
+
+    name = "fmn"
+    norms = ("linf", "l2", "l1", "l0")
+    minimises = True
+
+    steps: int = setting(50, "gradient steps", least=1)
+    step_size: float = setting(1.0, "the first step, as a share of the radius")
+    gamma: float = setting(0.3, "the most that the radius changes in the first step, as a share")
+    candidates: int = setting(10, "classes considered, the predicted one included", least=2)
+
+    def search(self, run: Run) -> None:
+        self.shrink(run, *nearest_rival(run, self.candidates))
+
+    def shrink(
+        self, parent: Run, lead: Tensor, gradient: Tensor, *, rivals: Tensor | None = None, width: Tensor | None = None
+    ) -> Tensor:
+        """From the image, whose `lead` and `gradient` are given. Returns each row's least successful radius.
+
+        `rivals` fixes the class that each row heads for; `width` smooths its early backward passes.
+        """
+        run = parent.branch()
+        least = torch.full_like(run.eps.flatten(), torch.inf)
+        widest = torch.minimum(run.norm.size(torch.ones_like(run.images)), run.eps.flatten())
+        radius = linear_distances(run, lead[:, None], gradient[:, None])[:, 0].nan_to_num(0, 0)
+        state = run.state(x=run.images, velocity=gradient, gap=-lead.to(least.dtype), widest=widest)
+        state.radius = torch.minimum(torch.where(radius > 0, 1.02 * radius, widest / 100), widest)
+        # A narrow miss is mended later by scaling the perturbation, which saturated pixels do not allow.
+        sure = run.error if run.norm is L0 else 0.0
+        state.aim = 2 * run.slack + run.error / 4 + sure
+        for step in run.steps(self.steps):
+            radius = state.radius.round().clamp_min(1) if run.norm is L0 else state.radius
+            stride = run.norm.stride(run.images, state.x, state.velocity, per_row(radius, state.x))
+            # Until a row has a success, its steps and its radius must stay free to find one.
+            size = self.step_size * torch.where(
+                least[run.origin].isinf(), max(0.3, cosine(step, self.steps)), cosine(step, self.steps)
+            )
+            state.x = run.project(stride.mul_(per_row(size, stride) if step else 2).add_(state.x), radius)
+            smoothing = None if width is None else fading(width[run.origin], step, self.steps)
+            _, lead, gradient = run.probe(
+                state.x, rivals=None if rivals is None else rivals[run.origin], smoothing=smoothing
+            )
+            state.velocity = gradient.add_(state.velocity, alpha=0.2)
+            least[run.origin] = torch.minimum(least[run.origin], torch.where(lead > sure, radius, torch.inf))
+            gamma = 0.005 + self.gamma * cosine(step, self.steps)
+            change = (0.7 * (state.aim - lead) / state.gap.clamp_min(1e-30)).nan_to_num(0).to(least.dtype)
+            is_lost = least[run.origin].isinf()
+            change = torch.where(is_lost, change.clamp(0.1 * step / self.steps, 0.6), change.clamp(-gamma, gamma))
+            state.radius = torch.minimum((state.radius * (1 + change)).clamp_min(run.norm is L0), state.widest)
+        return least

@@ -1,1 +1,0 @@
-"""Attacks that follow the gradient inside a given bound."""

@@ -1,1 +1,0 @@
-"""Attacks that seek the smallest perturbation."""

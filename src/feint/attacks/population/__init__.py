@@ -1,1 +1,0 @@
-"""Attacks that evolve a population of sparse changes."""

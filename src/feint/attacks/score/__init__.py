@@ -1,1 +1,0 @@
-"""Attacks that need only the scores."""

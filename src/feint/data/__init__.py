@@ -1,0 +1,1 @@
+"""Every DATA, as a stream of batches."""

@@ -1,0 +1,1 @@
+"""Passes through a model: quick, counted, and without changing it."""

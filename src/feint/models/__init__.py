@@ -1,0 +1,1 @@
+"""Every MODEL, from a hub or a file."""

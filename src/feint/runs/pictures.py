@@ -1,0 +1,45 @@
+"""The pictures in an output folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from feint.data.images import write_image
+from feint.runs.schema import Strip
+
+LARGEST_SIDE = 320
+
+
+def save_picture(pixels: Tensor, path: Path, side: int | None = LARGEST_SIDE) -> None:
+    """From floats (C, H, W) in [0, 1]."""
+    write_image((pixels[: 3 if len(pixels) >= 3 else 1] * 255).round().clamp(0, 255).byte(), path, side)
+
+
+def magnified(perturbation: Tensor) -> tuple[Tensor, float]:
+    """Round mid-grey, as strong as fits, and the factor that this took."""
+    factor = 0.5 / max(float(perturbation.abs().max()), 1e-9)
+    return 0.5 + perturbation * factor, factor
+
+
+def overlay(image: Tensor, attribution: Tensor) -> Tensor:
+    """The evidence for the class as heat over the dimmed image. The top 1% of the pixels share the top colour."""
+    from matplotlib import colormaps  # slow to import, and only needed here
+
+    evidence = attribution.float().cpu().clamp_min(0)
+    top = evidence.flatten().kthvalue(max(1, round(0.99 * evidence.numel()))).values
+    heat = (evidence / (top if top > 0 else evidence.max().clamp_min(1e-30))).clamp_(max=1)
+    colours = torch.from_numpy(colormaps["inferno"](heat.numpy())[..., :3]).permute(2, 0, 1).float()
+    return colours.lerp(image.float().cpu().mean(0), 0.55 - 0.35 * heat)
+
+
+def add_strip(
+    folder: Path, gallery: list[Strip], caption: str, pictures: Mapping[str, Tensor], prefix: str = "row"
+) -> None:
+    strip = Strip(
+        caption=caption, pictures=[(name, f"{prefix}-{len(gallery)}-{n}.png") for n, name in enumerate(pictures)]
+    )
+    for name, file in strip.pictures:
+        save_picture(pictures[name], folder / "gallery" / file)
+    gallery.append(strip)

@@ -1,0 +1,1 @@
+"""What every attack runs on: the run, the tracker of best examples, and the final refinement."""

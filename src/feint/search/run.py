@@ -1,0 +1,203 @@
+"""An attack's only way to the model."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from feint.core import random
+from feint.core.goal import LOSSES, Goal, Loss, LossName, margin
+from feint.core.rows import spread_over, where_true
+from feint.engine.evaluator import Evaluator
+from feint.engine.retry import Again
+from feint.search.rowset import RowSet
+
+Explain = Callable[[Evaluator, Tensor, Tensor, Tensor, bool, Again], tuple[Tensor, Tensor]]
+"""From points, their classes, their random keys and whether to be precise, to logits and maps."""
+
+
+class Probe(NamedTuple):
+    logits: Tensor
+    loss: Tensor
+    gradient: Tensor
+
+
+class Run(RowSet):
+    """Every point that is shown to the model is counted and, if it is a success, remembered.
+
+    Rows whose image is finished no longer reach the model.
+    """
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Credit the passes spent and the examples found in this block to `name`."""
+        tracker, evaluator = self._tracker, self._tracker.evaluator
+        if name not in tracker.stages:
+            tracker.stages.append(name)
+        outer, tracker.stage = tracker.stage, tracker.stages.index(name)
+        passes, start = evaluator.passes.total, time.perf_counter()
+        tracker.add_cost(name, 0, 0.0)
+        yield
+        tracker.stage = outer
+        passes, seconds = evaluator.passes.total - passes, time.perf_counter() - start
+        tracker.add_cost(name, passes, seconds)
+        if outer:
+            tracker.add_cost(tracker.stages[outer], -passes, -seconds)
+
+    def scores(self, x: Tensor, *, precise: Tensor | None = None) -> Tensor:
+        """Logits at x, which is like `images` or has a population per row: (N, P, C, H, W).
+
+        A row that is finished or out of budget gets its clean logits. The rows where `precise` holds
+        are kept in the model's own number format.
+        """
+        return self._ask(x, None, precise, remember=True)
+
+    def submit(self, x: Tensor) -> None:
+        """`scores` for a last point that is likely to succeed, so that a search pass would only precede its check."""
+        tracker = self._tracker
+        if self.error or tracker.stop != "first" or tracker.evaluator.info.noisy:  # bfloat16 sifts them cheaply
+            self.scores(x)
+            return
+        _, owners, points = self._admit(x, 1)
+        if len(owners) > 0:
+            tracker.check_directly(owners, points)
+
+    def margin(self, x: Tensor, *, precise: Tensor | None = None) -> Tensor:
+        """Positive where x is a success."""
+        return self._margins(x, self.scores(x, precise=precise))
+
+    def explained(self, x: Tensor, explain: Explain) -> tuple[Tensor, Tensor]:
+        """Margins, and a map (H, W) per point for the goal's class, as from a service that explains its answers.
+
+        A point is one query. Any further passes that its explanation takes are counted as checks.
+        """
+        tracker, evaluator = self._tracker, self._tracker.evaluator
+        live, owners, points = self._admit(x, evaluator.eot_samples)
+        logits, maps = tracker.clean_logits[:0], points[:, 0]
+        if len(owners) > 0:
+            keys = random.derive(_per_point(self._rows.keys, x)[... if live is None else live], 1)
+            forward, backward = evaluator.passes.forward, evaluator.passes.backward
+            again = tracker.repeats(owners, tracker.forward)
+            logits, maps = explain(evaluator, points, tracker.goal.classes[owners], keys, self.precise, again)
+            if not evaluator.patience.failures:
+                extra = (evaluator.passes.forward - forward) // len(owners) - evaluator.eot_samples
+                tracker.charge(tracker.checks, owners, extra)
+            tracker.charge(tracker.backward, owners, (evaluator.passes.backward - backward) // len(owners))
+            tracker.record(owners, points, logits, self.error)
+        if live is not None:
+            logits = spread_over(live, logits, _per_point(self.clean_logits, x))
+            maps = spread_over(live, maps, maps.new_zeros(len(live), *maps.shape[1:]))
+        return self._margins(x, logits), maps.view(*x.shape[:-3], *maps.shape[1:])
+
+    def _margins(self, x: Tensor, logits: Tensor) -> Tensor:
+        margins = margin(logits.flatten(0, -2), self._goals(x)).view(x.shape[:-3])
+        return margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+    def fools(self, x: Tensor, where: Tensor | None = None) -> Tensor:
+        """Whether the label at x is surely as wanted; False outside `where`. Only `propose` keeps such a point."""
+        return self._margins(x, self._ask(x, where, None, remember=False)) > self.error / 2
+
+    def propose(self, x: Tensor, where: Tensor | None = None) -> None:
+        """Hand in points that `fools` has passed."""
+        if len(rows := where_true(self._wanted(where))) > 0:
+            self._tracker.propose(self._rows.owners[rows], x[rows], not self.error)
+
+    def _wanted(self, where: Tensor | None) -> Tensor:
+        return ~self._rows.retired if where is None else where & ~self._rows.retired
+
+    def _ask(self, x: Tensor, where: Tensor | None, precise: Tensor | None, remember: bool) -> Tensor:
+        tracker, evaluator = self._tracker, self._tracker.evaluator
+        live, owners, points = self._admit(x, evaluator.eot_samples, where)
+        if len(owners) == 0:
+            logits = tracker.clean_logits[:0]
+        elif precise is None or not self.error:
+            logits = evaluator.scores(points, self.precise, tracker.repeats(owners, tracker.forward))
+        else:
+            logits = _by_precision(evaluator, points, _per_point(precise, x)[... if live is None else live])
+        if remember:
+            tracker.record(owners, points, logits, self.error)
+        else:
+            tracker.validate(owners, logits)
+        if live is not None:
+            logits = spread_over(live, logits, _per_point(self.clean_logits, x))
+        return logits.view(*x.shape[:-3], logits.shape[1])
+
+    def _goals(self, x: Tensor) -> Goal:
+        return self.goal if x.dim() == 4 else self.goal[_per_point(torch.arange(len(x), device=x.device), x)]
+
+    def exact_margin(self, x: Tensor) -> Tensor:
+        """The margin on the user's own model, which settles a point without a later check."""
+        live, owners, points = self._admit(x, self._tracker.evaluator.votes)
+        logits = self._tracker.check(owners, points, self._tracker.stage) if len(owners) else self.clean_logits[:0]
+        return margin(logits if live is None else spread_over(live, logits, self.clean_logits), self.goal)
+
+    def gradient(self, x: Tensor, loss: LossName = "margin") -> Tensor:
+        return self.probe(x, loss).gradient
+
+    def probe(
+        self,
+        x: Tensor,
+        loss: LossName | Loss = "margin",
+        *,
+        rivals: Tensor | None = None,
+        smoothing: Tensor | None = None,
+    ) -> Probe:
+        """Logits, loss and its gradient at x.
+
+        With `rivals` the loss is the lead of that class over the goal's. (N, R) rivals, or a function
+        that gives (N, R) losses, yield R gradients from one forward pass. `smoothing` is a width per
+        row for the backward pass.
+        """
+        tracker, evaluator = self._tracker, self._tracker.evaluator
+        live, owners, points = self._admit(x, evaluator.eot_samples)
+        chosen = slice(None) if live is None else live
+        goal, admitted_rivals = self.goal[chosen], None if rivals is None else rivals[chosen]
+
+        def losses(logits: Tensor, goal: Goal, rivals: Tensor | None) -> Tensor:
+            if rivals is not None:
+                return goal.leads(logits, rivals)
+            return (LOSSES[loss] if isinstance(loss, str) else loss)(logits, goal)
+
+        def objective(logits: Tensor, rows: slice) -> Tensor:
+            return losses(logits, goal[rows], None if admitted_rivals is None else admitted_rivals[rows])
+
+        if len(owners) > 0:
+            widths = None if smoothing is None else smoothing[chosen]
+            probe = Probe(*evaluator.gradients(points, objective, widths, self.precise))
+            tracker.charge(tracker.backward, owners, probe.loss[0].numel() * evaluator.eot_samples)
+            tracker.note_gradients(owners, probe.gradient)
+            tracker.record(owners, points, probe.logits, evaluator.error(self.precise))
+            if live is None:
+                return probe
+        values = torch.full_like(losses(self.clean_logits, self.goal, rivals), -torch.inf)
+        blank = Probe(self.clean_logits, values, x.new_zeros(*values.shape, *x.shape[1:]))
+        return blank if live is None or len(owners) == 0 else Probe(*map(spread_over, [live] * 3, probe, blank))
+
+    def _admit(self, x: Tensor, draws: int, where: Tensor | None = None) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Charge for the points that may be evaluated: their mask (None for all), owners and pixels."""
+        if x.shape[:1] + x.shape[-3:] != self.images.shape:
+            raise ValueError(f"x has the shape {tuple(x.shape)}, not {tuple(self.images.shape)}: keep it in `state`")
+        tracker, owners, limit = self._tracker, _per_point(self._rows.owners, x), self._limit
+        wanted = self._wanted(where)
+        live = tracker.admit(owners, draws, None if limit is None else _per_point(limit, x)) & _per_point(wanted, x)
+        x = x.flatten(0, -4)
+        mask, owners, x = (None, owners, x) if live.all() else (live, owners[live], x[live])
+        tracker.charge(tracker.forward, owners, draws)
+        return mask, owners, x
+
+
+def _per_point(values: Tensor, x: Tensor) -> Tensor:
+    return values if x.dim() == 4 else values.repeat_interleave(x.shape[1], 0)
+
+
+def _by_precision(evaluator: Evaluator, points: Tensor, precise: Tensor) -> Tensor:
+    count = int(precise.sum())
+    if count in (0, len(points)):
+        return evaluator.scores(points, count > 0)
+    fine, coarse = evaluator.scores(points[precise], True), evaluator.scores(points[~precise], False)
+    logits = fine.new_empty(len(points), fine.shape[1])
+    logits[precise], logits[~precise] = fine, coarse
+    return logits
