@@ -12,11 +12,11 @@ from functools import partial
 import peers
 import torch
 from common import Materials, parser, row, timed
+from feint.engine.runner import Runner
 from peer_methods import QUERIES, boundary, bounded, hopskipjump, one_pixel
 from torch import Tensor, nn
 
 import feint
-from feint.engine.runner import Runner
 
 RESNET = "timm:resnet50.tv_in1k"
 SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.tv_in1k"

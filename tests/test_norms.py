@@ -9,8 +9,8 @@ from scipy.optimize import minimize
 from toys import size
 
 from feint.core import random
-from feint.core.intervals import wilson_interval
 from feint.core.norms import NORMS
+from feint.core.result import wilson_interval
 
 seeds = st.integers(0, 10**6)
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.budget import query_steps
 from feint.attacks.frequencies import to_pixels
 from feint.attacks.starting_point import find_start
+from feint.attacks.steps import query_steps
 from feint.core.norms import L2, unit
 from feint.core.rows import per_row
 from feint.search.attack import Attack
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 PROBES = 10
 SETTLING = 6  # queries kept back to bring the last point onto the boundary of the user's own model

@@ -9,8 +9,7 @@ from feint.attacks.frequencies import lowest
 from feint.core.norms import L2, unit
 from feint.core.rows import choose, dot, per_row
 from feint.core.settings import setting
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 BISECTIONS = 5
 

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from feint.attacks.budget import query_steps
 from feint.attacks.evolution import BREADTH, Optimiser, evolve
 from feint.attacks.optimisers import Cuckoo, Genetic, GreyWolf, Salp
+from feint.attacks.steps import query_steps
 from feint.core.settings import setting
 from feint.errors import InputError
 from feint.explaining.methods import Explainer, Method
 from feint.search.attack import Attack
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 CELLS = 28  # along the shorter side, where a gene is a block of pixels
 FLOOR = 0.01  # the chance of a cell that the map ignores, against the likeliest

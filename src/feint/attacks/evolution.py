@@ -6,8 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 BREADTH = 10
 

@@ -7,8 +7,7 @@ from feint.attacks.boundary_walk import Walk, boundary_normal, rounds, towards_i
 from feint.core.norms import L2
 from feint.core.rows import choose, per_row
 from feint.core.settings import setting
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 HALVINGS, BISECTIONS = 4, 7
 

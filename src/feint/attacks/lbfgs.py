@@ -11,8 +11,7 @@ from feint.core.norms import usable
 from feint.core.rows import choose, dot, per_row
 from feint.core.settings import setting
 from feint.search.attack import Attack
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 MEMORY = 4
 

@@ -3,13 +3,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.budget import query_steps
 from feint.attacks.evolution import BREADTH, evolve, keep_the_fitter, members
 from feint.attacks.pixels import most_pixels, paint
+from feint.attacks.steps import query_steps
 from feint.core.settings import setting
 from feint.search.attack import Attack
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from feint.attacks.evolution import keep_the_fitter, members
 from feint.core.random import to_normal
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 
 def _draws(run: Run, state: State, count: int) -> tuple[Tensor, ...]:

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.budget import query_steps
 from feint.attacks.frequencies import lowest, to_pixels
 from feint.attacks.random_search import Incumbent
-from feint.attacks.steps import Stepped, share_of_eps
+from feint.attacks.steps import Stepped, query_steps, share_of_eps
 from feint.core.settings import setting
 from feint.core.threat import Threat
 from feint.search.run import Run

@@ -6,8 +6,7 @@ from torch import Tensor
 from feint.attacks.boundary_walk import Walk, towards_image
 from feint.core.rows import where_true
 from feint.core.settings import setting
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 
 @dataclass(frozen=True, kw_only=True)

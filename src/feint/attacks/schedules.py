@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from feint.search.rowset import State
+from feint.search.run import State
 
 
 def cosine(step: int, steps: int) -> float:

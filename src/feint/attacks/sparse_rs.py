@@ -3,15 +3,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.budget import query_steps
 from feint.attacks.pixels import most_pixels, paint
 from feint.attacks.random_search import Incumbent
+from feint.attacks.steps import query_steps
 from feint.core.norms import L0
 from feint.core.rows import per_row
 from feint.core.settings import setting
 from feint.search.attack import Attack
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 # From each share of the budget on, the paper divides the number of pixels that it swaps by this.
 DIVISORS = (0, 2), (0.005, 4), (0.02, 5), (0.05, 6), (0.1, 8), (0.2, 10), (0.4, 12), (0.6, 15), (0.8, 20)

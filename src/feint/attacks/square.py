@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from feint.attacks.budget import query_steps
 from feint.attacks.random_search import Incumbent
+from feint.attacks.steps import query_steps
 from feint.core.norms import LINF
 from feint.core.rows import choose, per_row
 from feint.core.settings import setting
 from feint.search.attack import Attack
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 # The paper halves the window's area at these shares of the budget.
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)

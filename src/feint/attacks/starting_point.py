@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from feint.search.run import Run
 
-DONORS, GUESSES_BEFORE_DONORS, GUESSES = 4, 40, 200
+DATA_IMAGES, GUESSES_BEFORE_DATA_IMAGES, GUESSES = 4, 40, 200
 
 
 def find_start(run: Run, hints: Sequence[Tensor] = ()) -> Tensor:
@@ -37,9 +37,9 @@ def _candidates(run: Run, hints: Sequence[Tensor]) -> Iterator[tuple[Tensor, Ten
     for hint in hints:
         yield hint[run.origin], None
     for guess in range(GUESSES):
-        if guess == (0 if run.goal.targeted else GUESSES_BEFORE_DONORS) and (donors := run.aids.donors):
-            for attempt in range(DONORS):
-                available, images = donors.pick(run.goal, attempt)
+        if guess == (0 if run.goal.targeted else GUESSES_BEFORE_DATA_IMAGES) and (data := run.starting_points):
+            for attempt in range(DATA_IMAGES):
+                available, images = data.pick(run.goal, attempt)
                 if len(images) > 0:
                     available = available.to(run.images.device)
                     yield run.images.index_put((available,), images.to(run.images)), available

@@ -1,4 +1,4 @@
-"""The step of an attack within a bound: a share of eps, or `alpha` in pixel units as in the papers."""
+"""The settings for steps that attacks share: their number, and their size as a share of eps or as `alpha`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -71,3 +71,7 @@ class Stepped(Attack):
             raise InputError(
                 f"{self.name}: steps of {step:g} together reach only {100 * length / eps:.5g}% of eps. {remedy}"
             )
+
+
+def query_steps(usual: int) -> Any:
+    return setting(0, f"queries per image; 0 takes the whole budget, or {usual:,} without one")

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from feint.attacks.budget import query_steps
 from feint.attacks.random_search import Incumbent
+from feint.attacks.steps import query_steps
 from feint.core.access import Access
-from feint.core.digests import digest
+from feint.core.files import digest
 from feint.core.random import to_normal
 from feint.core.settings import setting
 from feint.core.threat import Threat

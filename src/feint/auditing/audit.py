@@ -1,10 +1,7 @@
-"""The audit as an attack, and `feint.audit`."""
+"""The audit as an attack."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from feint.attacks import APGD, SigmaZero, SparseRS
@@ -15,20 +12,14 @@ from feint.auditing.portfolio import SQUARE, Portfolio
 from feint.auditing.proofs import proven_radius
 from feint.auditing.transfer import transfer
 from feint.core.access import Access
-from feint.core.batch import Batch
-from feint.core.classifier import Model, as_classifier
 from feint.core.findings import Finding
-from feint.core.result import Result, Stage
+from feint.core.result import Stage
 from feint.core.settings import setting
 from feint.core.threat import Threat
-from feint.engine.accuracy import AccuracyCheck
 from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
-from feint.search.aids import Aids, Donors, as_surrogates
 from feint.search.attack import Attack
-from feint.search.job import Job
 from feint.search.run import Run
-from feint.search.worker import run_job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +48,7 @@ class Audit(Attack):
         if specialist is not None and self.effort != "quick" and run.prune():
             with run.stage(specialist.name):
                 specialist.search(run.branch())
-        if run.aids.surrogates and run.prune():
+        if run.surrogates and run.prune():
             with run.stage("transfer"):
                 transfer(run, TRANSFERS[self.effort])
 
@@ -82,36 +73,8 @@ class Audit(Attack):
             Finding(
                 "queries-beat-gradients",
                 f"Search without gradients broke {by_square} of the images that gradients had left standing, "
-                "so this model's gradients mislead.",
+                "which is a sign of gradient masking.",
                 "Images on which it kept ahead got more queries; an attack made for this model may find more.",
                 True,
             )
         ]
-
-
-def audit(
-    model: Model,
-    images: Any,
-    labels: Any = None,
-    *,
-    norm: str = "linf",
-    eps: float | Sequence[float] | None = None,
-    effort: EffortName = "standard",
-    access: Access = "gradients",
-    queries: int | None = None,
-    surrogate: Model | Sequence[Model] | None = None,
-    seed: int = 0,
-    grid: bool = False,
-    indices: Any = None,
-    allow_chance: bool = False,
-    device: str | torch.device | None = None,
-) -> Result:
-    """Accuracy under the worst perturbation that feint can find for each image (NCHW, in [0, 1]).
-
-    Without `eps` it looks for the smallest one instead. docs/python.md describes each argument.
-    """
-    job = Job.of(Audit(effort=effort), norm, eps, queries=queries, seed=seed, grid=grid)
-    batch = Batch.of(images, labels, None, indices)
-    aids = Aids(Donors.among(batch), as_surrogates(surrogate))
-    watch = AccuracyCheck(len(batch), lambda stride: [batch[::stride]], allow_chance)
-    return run_job(job.aided(aids), as_classifier(model, device, access), [batch], watch=watch)

@@ -16,7 +16,7 @@ def by_queries(parent: Run, effort: EffortName) -> None:
     steps = parent.allowance(QUERIES[effort])
     run = parent.branch(queries=steps)
     state, is_dense = run.state(), run.norm in (LINF, L2)
-    if run.aids.surrogates and (run.bounded or is_dense):
+    if run.surrogates and (run.bounded or is_dense):
         with run.stage("transfer"):
             state.start = transfer(run, TRANSFERS[effort]) if run.bounded else _far_transfer(run)
     if not run.prune():
@@ -31,7 +31,7 @@ def by_queries(parent: Run, effort: EffortName) -> None:
             Square(steps=steps).explore(run.branch(), vars(state).get("start"), PATIENCE)
     if run.prune():
         walk = (RayS if run.norm is LINF else CGBA)(steps=steps)
-        scales = (2, 4, 8) if run.aids.surrogates else ()
+        scales = (2, 4, 8) if run.surrogates else ()
         with run.stage(walk.name):
             walk.approach(run, [run.images.lerp(state.start, scale).clamp_(0, 1) for scale in scales])
 

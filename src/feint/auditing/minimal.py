@@ -15,8 +15,7 @@ from feint.core.norms import L0, L2
 from feint.core.rows import places
 from feint.search.attack import Attack
 from feint.search.bisection import seek_smallest
-from feint.search.rowset import State
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 WIDTHS = 0.1, 0.6
 

@@ -1,7 +1,6 @@
 """Sparing the audit the images that are proven safe."""
 
 import math
-import weakref
 
 from torch import Tensor
 
@@ -11,15 +10,14 @@ from feint.engine.evaluator import Evaluator
 from feint.lipschitz.bounds import Bound, Uncertifiable, bound
 
 LEAST_REACH = 0.2  # in l2: how far an image must move, by the bound, for its lowest logit to catch the highest
-_BOUNDS: weakref.WeakKeyDictionary[Evaluator, Bound | None] = weakref.WeakKeyDictionary()
 
 
 def proven_radius(evaluator: Evaluator, images: Tensor, labels: Tensor, threat: Threat) -> Tensor | None:
     if evaluator.access != "gradients" or evaluator.info.noisy:
         return None
-    if evaluator not in _BOUNDS:
-        _BOUNDS[evaluator] = _useful_bound(evaluator)
-    if (proof := _BOUNDS[evaluator]) is None:
+    if Bound not in evaluator.memo:
+        evaluator.memo[Bound] = _useful_bound(evaluator)
+    if (proof := evaluator.memo[Bound]) is None:
         return None
     radius = proof.radius(evaluator, images, labels)
     if threat.norm is L0:  # a pixel can move by 1 in each channel

@@ -21,11 +21,12 @@ def transfer(parent: Run, rounds: int) -> Tensor:
     The first round just leaves the label. Later ones go on from the best point so far, each towards
     one of the classes that the audited model ranked next there, or the surrogate if it gives no scores.
     """
-    surrogates, run = parent.aids.surrogates, parent.branch()
-    for surrogate in surrogates:
-        surrogate.require_class(run.images, int(run.goal.classes.max()))
+    run, first = parent.branch(), parent.surrogates[0]
+    for surrogate in run.surrogates:
+        surrogate.require_class(int(run.goal.classes.max()))
     state = run.state(best=run.images, margin=torch.full_like(run.slack, -torch.inf))
-    state.ranking = surrogates[0].scores(run.images)
+    with first.active():
+        state.ranking = first.scores(run.images.to(first.device)).to(run.images.device)
     has_scores = run.access != "labels"
     if has_scores and (theirs := state.ranking.shape[1]) != (ours := run.clean_logits.shape[1]):
         raise InputError(f"A surrogate needs the model's {ours} classes, but has {theirs}.")
@@ -47,7 +48,7 @@ def _ascend(run: Run, x: Tensor, rivals: Tensor | None, number: int) -> Tensor:
     """Momentum, shifts and a smoothed backward pass each keep the example from fitting the surrogate alone."""
 
     def objective(logits: Tensor, rows: slice) -> Tensor:
-        goal = run.goal[rows]
+        goal, logits = run.goal[rows], logits.to(x.device)
         return cross_entropy(logits, goal) if rivals is None else goal.leads(logits, rivals[rows])
 
     velocity = torch.zeros_like(x)
@@ -57,8 +58,10 @@ def _ascend(run: Run, x: Tensor, rivals: Tensor | None, number: int) -> Tensor:
             round((turn * golden % 1 - 0.5) * side / 8) for golden, side in zip(GOLDEN, x.shape[2:], strict=True)
         )
         velocity *= 0.8
-        for surrogate in run.aids.surrogates:
-            *_, gradient = surrogate.gradients(x.roll((down, across), (2, 3)), objective, WIDTHS[number % len(WIDTHS)])
+        for surrogate in run.surrogates:
+            with surrogate.active():
+                shifted = x.roll((down, across), (2, 3)).to(surrogate.device)
+                gradient = surrogate.gradients(shifted, objective, WIDTHS[number % len(WIDTHS)])[2].to(x.device)
             velocity += unit(gradient.roll((-down, -across), (2, 3)), L2.size)
         x = run.project(x + (0.25 + 0.75 * cosine(step, STEPS)) * run.stride(x, velocity))
     return x

@@ -1,4 +1,4 @@
-"""The `feint` command. Exit status: 0 done, 1 below --fail-under, 2 bad input, 3 a fault in feint or the model."""
+"""The `feint` command. Exit status: 0 done, 1 gate failed, 2 bad input, 3 a fault, 4 inconclusive."""
 
 import atexit
 import errno
@@ -10,30 +10,10 @@ from typing import Annotated
 import typer
 
 import feint
-from feint.cli import attack, audit, certify, compare, demo, explain, generator, listing, report, train, universal
+from feint.cli.commands import app
 from feint.errors import InputError
 
-app = typer.Typer(
-    help="See how an image classifier can be fooled. Start with: feint demo",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
 INTERRUPTED, RESUMABLE = 130, ("audit", "attack", "compare", "universal", "train")
-WITH_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command("demo")(demo.command)
-app.command("audit")(audit.command)
-app.command("attack", context_settings=WITH_SETTINGS)(attack.command)
-app.command("compare")(compare.command)
-app.command("explain")(explain.command)
-app.command("universal", context_settings=WITH_SETTINGS)(universal.command)
-app.command("train", context_settings=WITH_SETTINGS)(train.command)
-app.command("certify")(certify.command)
-app.command("generator")(generator.command)
-app.command("report")(report.command)
-app.command("list")(listing.command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feint.core.random import image_keys
 from feint.errors import InputError, first_line
 
 ROUNDING = 1e-5
@@ -28,23 +29,20 @@ class Batch:
     targets: Tensor | None = None
     errors: list[str] | None = None
     starts: Tensor | None = None
+    numbers: Tensor | None = None  # in place of `indices`, for the random streams
 
     @classmethod
-    def of(
-        cls, images: Any, labels: Any = None, targets: Any = None, indices: Any = None, starts: Any = None
-    ) -> "Batch":
+    def of(cls, images: Any, labels: Any = None, indices: Any = None, starts: Any = None) -> "Batch":
         pixels = as_pixels(images)
         count = len(pixels)
-        if isinstance(targets, int):
-            targets = [targets] * count
         if starts is not None and (starts := as_pixels(starts)).shape != pixels.shape:
             raise InputError(f"starts must have the shape of images, {tuple(pixels.shape)}, not {tuple(starts.shape)}.")
         return cls(
             pixels,
-            torch.arange(count) if indices is None else _whole_numbers(indices, count, "indices"),
-            None if labels is None else _whole_numbers(labels, count, "labels"),
-            None if targets is None else _whole_numbers(targets, count, "targets"),
+            torch.arange(count),
+            None if labels is None else whole_numbers(labels, count, "labels"),
             starts=starts,
+            numbers=None if indices is None else whole_numbers(indices, count, "indices"),
         )
 
     def __len__(self) -> int:
@@ -53,9 +51,17 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(**{name: None if value is None else value[rows] for name, value in vars(self).items()})  # type: ignore[arg-type]
 
+    def keys(self, seed: int, device: torch.device) -> Tensor:
+        """Of each image's random stream."""
+        return image_keys(seed, self.identities.to(device))
+
+    @property
+    def identities(self) -> Tensor:
+        return self.indices if self.numbers is None else self.numbers
+
     def noise_seed(self, seed: int) -> int:
         """For any noise inside the model, so that each block of a run has its own."""
-        return seed * 1_000_003 + int(self.indices[0])
+        return seed * 1_000_003 + int(self.identities[0])
 
     def readable(self) -> "Batch":
         """Without the placeholders."""
@@ -80,6 +86,11 @@ def block_size(values_per_image: int, device: torch.device) -> int:
 def from_levels(levels: Tensor) -> Tensor:
     """From 0 to 255. CUDA would multiply by the reciprocal of a plain number, which differs in the last bit."""
     return levels / levels.new_full((1,), 255)
+
+
+def to_levels(pixels: Tensor) -> Tensor:
+    """Rounded to 8 bits, as uint8."""
+    return (pixels * 255).round().clamp(0, 255).byte()
 
 
 def as_pixels(images: Any) -> Tensor:
@@ -111,7 +122,7 @@ def _as_tensor(values: Any, name: str) -> Tensor:
         raise InputError(f"{name} must be a tensor or an array of numbers: {first_line(error)}.") from error
 
 
-def _whole_numbers(values: Any, count: int, name: str) -> Tensor:
+def whole_numbers(values: Any, count: int, name: str) -> Tensor:
     numbers = _as_tensor(values, name).cpu()
     if numbers.numel() != count:
         raise InputError(f"{name} must hold one number for each of {count} images, not {tuple(numbers.shape)}.")
@@ -119,3 +130,14 @@ def _whole_numbers(values: Any, count: int, name: str) -> Tensor:
     if (whole != numbers.reshape(count)).any() or (whole < 0).any():
         raise InputError(f"{name} must be whole numbers, counted from 0.")
     return whole
+
+
+def split(count: int, share: float, seed: int, most: int | None = None) -> tuple[list[int], list[int]]:
+    """The places to learn from and those to judge on, each in rising order."""
+    if not 0 < share < 1:
+        raise InputError(f"The share to hold out must be above 0 and below 1, not {share}.")
+    if count < 2:
+        raise InputError("At least two images are needed: one to learn from, and one to judge on.")
+    held = min(max(1, round(share * count)), count - 1, most or count)
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    return order[held:].sort().values.tolist(), order[:held].sort().values.tolist()

@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,10 @@ Groups = dict[str, dict[str, Tensor]]
 
 @dataclass
 class Checkpoint:
-    """It gives back only what was put on it under the same `identity`."""
+    """It gives back only what was written under the same `identity`."""
 
     path: Path
     identity: str
-    before_writing: Callable[[], None] = lambda: None
     _due_at: float = field(default_factory=lambda: time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS, init=False)
 
     @property
@@ -36,7 +35,7 @@ class Checkpoint:
         """Every few seconds, and more seldom where that would spend much of the time on writing."""
         return time.monotonic() >= self._due_at
 
-    def put(self, groups: Groups, notes: Mapping[str, Any]) -> None:
+    def write(self, groups: Groups, notes: Mapping[str, Any]) -> None:
         start = time.monotonic()
         tensors = {
             f"{group}/{name}": value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -44,14 +43,13 @@ class Checkpoint:
             for name, value in values.items()
         }
         texts = {name: json.dumps(note, default=vars) for name, note in notes.items()}
-        self.before_writing()
         self.path.parent.mkdir(exist_ok=True)
         write_whole(
             self.path, save(tensors, texts | {"format_version": str(FORMAT_VERSION), "identity": self.identity})
         )
         self._due_at = start + max(SECONDS_BETWEEN_CHECKPOINTS, (time.monotonic() - start) / MOST_TIME_WRITING)
 
-    def take(self) -> tuple[Groups, dict[str, Any]] | None:
+    def read(self) -> tuple[Groups, dict[str, Any]] | None:
         if not self.path.exists():
             return None
         groups: Groups = defaultdict(dict)

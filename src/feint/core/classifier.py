@@ -64,6 +64,7 @@ class Classifier(nn.Module):
         )
         inner = model.named_access if isinstance(model, Classifier) else "gradients"
         self.named_access: Access = least(checked_access(access), inner)  # the attacker that the user asked for
+        self.spec = ""  # the MODEL that it was loaded from
         self.hub: str | None = None  # the MODEL that can build this architecture again without a download
         self.findings: list[Finding] = []  # what the loader had to decide; every result repeats it
         self.class_names = None if class_names is None else list(class_names)
@@ -71,6 +72,11 @@ class Classifier(nn.Module):
         for name, values in (("mean", mean), ("std", std)):
             statistic = None if values is None else torch.as_tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
             self.register_buffer(name, statistic, persistent=False)
+
+    @property
+    def name(self) -> str:
+        inner = getattr(self.model, "function", self.model) if self.opaque else self.model
+        return self.spec or getattr(inner, "__name__", type(inner).__name__)
 
     @property
     def access(self) -> Access:

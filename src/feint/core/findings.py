@@ -14,3 +14,11 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"
+
+
+@dataclass(frozen=True)
+class Unjudged:
+    """An image that could not be read, or for which the model gave no answer."""
+
+    name: str
+    cause: str

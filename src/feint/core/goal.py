@@ -74,6 +74,10 @@ def logit_range(logits: Tensor) -> Tensor:
     return logits.amax(1) - logits.nan_to_num(neginf=0).amin(1)
 
 
+def logit_size(logits: Tensor) -> Tensor:
+    return logits.nan_to_num(0, 0, 0).abs().amax(1)
+
+
 def margin(logits: Tensor, goal: Goal) -> Tensor:
     """Positive once the attack has succeeded. Its direction does not depend on the logits' scale."""
     return goal.lead(logits, goal.others(logits).max(1, keepdim=True).values).squeeze(1)

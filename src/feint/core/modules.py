@@ -1,4 +1,4 @@
-"""Copies of a model, and of images on another device."""
+"""Copying a model, setting its mode, and moving images to its device."""
 
 import copy
 from collections.abc import Callable
@@ -28,3 +28,13 @@ def moved(images: Tensor, device: torch.device) -> Tensor:
     """A contiguous copy on `device`; in float32 on MPS, which has no float64."""
     images = images.float() if device.type == "mps" else images
     return images.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """By `train()`, in which a model may clear a cache or merge weights."""
+    try:
+        module.train(training)
+    except NotImplementedError:  # an exported graph forbids it, and ignores the flag
+        module.training = training
+        for child in module.children():
+            set_mode(child, training)

@@ -202,3 +202,8 @@ def get_norm(norm: str | Norm) -> Norm:
     if str(norm).lower() not in NORMS:
         raise InputError(f"Unknown norm {norm!r}; choose from {', '.join(NORMS)}.")
     return NORMS[norm.lower()]
+
+
+def within(size: Tensor, eps: Tensor | float) -> Tensor:
+    """`size <= eps`, but for the rounding of adding a perturbation to a pixel."""
+    return size <= eps * (1 + 4e-6) + 2e-7

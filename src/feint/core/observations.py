@@ -2,8 +2,23 @@
 
 from dataclasses import dataclass, field, replace
 
-from feint.engine.evaluator import Evaluator
-from feint.engine.runner import Passes
+
+@dataclass
+class Passes:
+    """Images through the model."""
+
+    forward: int = 0
+    backward: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.forward + self.backward
+
+    def __add__(self, other: "Passes") -> "Passes":
+        return Passes(self.forward + other.forward, self.backward + other.backward)
+
+    def __sub__(self, other: "Passes") -> "Passes":
+        return Passes(self.forward - other.forward, self.backward - other.backward)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +34,7 @@ class Observations:
     unnamed_access: bool = False  # it shows less than the attacker whom the user named would see
     reduced: bool = False  # the search used bfloat16
     blockers: str = ""  # the calls that gradients had to be passed round
-    bridged: bool = False
+    linear_bpda: bool = False
     spread: float = 0.0  # the ranges of the clean logits, summed over the `answered` images
     answered: int = 0
     blind: int = 0  # images that gave no gradient at all
@@ -30,32 +45,10 @@ class Observations:
     passes: Passes = field(default_factory=Passes)
     setup: Passes = field(default_factory=Passes)
 
-    @classmethod
-    def of(cls, evaluator: Evaluator) -> "Observations":
-        """Without the counts that belong to a block."""
-        survey, detour = evaluator.info, evaluator.routes.chosen_detour
-        is_blocked = detour is not None and (detour.straight_through or detour.bridge is not None)
-        return cls(
-            classes=evaluator.classes,
-            squash=survey.squash,
-            probabilities=evaluator.access == "gradients" and survey.reading.probabilities,
-            noisy=survey.noisy,
-            constant=survey.constant,
-            per_image=survey.per_image and evaluator.classifier.batch_size != 1,
-            stateful=survey.stateful,
-            unnamed_access=evaluator.model_access != evaluator.classifier.named_access,
-            reduced=evaluator.routes.reduced,
-            blockers=(", ".join(sorted(survey.trace.blockers)) or "a call outside PyTorch") * is_blocked,
-            bridged=detour is not None and detour.bridge is not None,
-            cause=evaluator.patience.cause,
-            down=evaluator.patience.down,
-            setup=evaluator.setup,
-        )
-
     def __add__(self, later: "Observations") -> "Observations":
         """The set-up counts once, so that a run's figures do not depend on how many processes it took."""
         sums = "spread", "answered", "blind", "cut_short", "failures", "passes"
-        once = "reduced", "blockers", "bridged", "cause", "down"
+        once = "reduced", "blockers", "linear_bpda", "cause", "down"
         return replace(
             self,
             classes=max(self.classes, later.classes),

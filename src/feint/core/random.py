@@ -1,13 +1,16 @@
-"""Random numbers that belong to an image, whatever batch it is in.
+"""Random numbers that belong to an image, whatever batch it is in, and the seeding of the global generators.
 
 Each row holds a 64-bit key. A draw advances the keys and hashes them with the position of each
 entry, so one set of tensor operations serves every image. Integer overflow wraps, as a hash needs.
 """
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,3 +69,40 @@ def noise(uniforms: Tensor, shape: Sequence[int]) -> Tensor:
     """
     windows = _pool(math.prod(shape), uniforms.dtype, uniforms.device)
     return windows.index_select(0, (uniforms.flatten() * POOL).long()).view(*uniforms.shape, *shape)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The global generators of torch, NumPy and Python start from `seed`, and are put back afterwards."""
+    states, numpy_state, python_state = generator_states(device), np.random.get_state(), random.getstate()
+    try:
+        places = {kind: device if kind == device.type else kind for kind in states}
+        restore_generators(
+            {kind: torch.Generator(at).manual_seed(seed).get_state() for kind, at in places.items()}, device
+        )
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        yield
+    finally:
+        restore_generators(states, device)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def generator_states(device: torch.device) -> dict[str, Tensor]:
+    """torch's, by the type of device."""
+    module = getattr(torch, device.type, None)
+    own = {device.type: module.get_rng_state(device)} if module and hasattr(module, "get_rng_state") else {}
+    return {"cpu": torch.get_rng_state()} | own
+
+
+def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def random_state(device: torch.device) -> object:
+    """It changes whenever one of the global generators is drawn from."""
+    own = [state.numpy().tobytes() for state in generator_states(device).values()]
+    return own, [np.asarray(part).tobytes() for part in np.random.get_state()], random.getstate()

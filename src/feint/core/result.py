@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,9 +14,21 @@ from torch import Tensor
 
 from feint.core.access import Access
 from feint.core.findings import Finding
-from feint.core.intervals import wilson_interval
+from feint.core.norms import within
 from feint.core.observations import Observations
-from feint.search.tracker import within
+
+
+class Reported:
+    """A workflow's result. Its `report` is what `feint.load` would give; without `out` it is made on first use."""
+
+    report: Any = None
+
+    def plot(self) -> Any:
+        """The main chart, as a Matplotlib figure."""
+        return self.report.plot()
+
+    def _repr_html_(self) -> str | None:
+        return None if self.report is None else self.report._repr_html_()
 
 
 class Status(StrEnum):
@@ -51,7 +64,7 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(Reported):
     """Tensors and the lists `status`, `found_by` and `errors` have one entry per image."""
 
     adversarial: Tensor  # the input where nothing was found
@@ -70,6 +83,9 @@ class Result:
     pixels: Tensor  # with grid=True: the examples as uint8
     grid_distance: Tensor  # the size of their perturbations; inf where no 8-bit example was found
 
+    transferred: (
+        Tensor  # per model of a comparison: 1 where the example fools it, 0 where not, -1 where it does not count
+    )
     eps: tuple[float, ...] = ()
     access: Access = "gradients"  # the most that the attack could see
     stages: list[Stage] = dataclasses.field(default_factory=list)
@@ -151,8 +167,7 @@ class Result:
     @property
     def median_distance(self) -> float:
         """Over the images that were attacked; a survivor counts as infinitely far."""
-        distances = self.distance[self.has(Status.BROKEN, Status.SURVIVED)].sort().values.tolist()
-        return (distances[(len(distances) - 1) // 2] + distances[len(distances) // 2]) / 2 if distances else math.nan
+        return median(self.distance[self.has(Status.BROKEN, Status.SURVIVED)])
 
     @property
     def rho_adv(self) -> float:
@@ -161,7 +176,7 @@ class Result:
         return float((self.distance / self.image_size)[counted].mean())
 
     def without_images(self) -> "Result":
-        blank = torch.empty(len(self), 0)
+        blank = self.distance.new_empty(len(self), 0)
         return dataclasses.replace(self, adversarial=blank, pixels=blank)
 
     def per_image(self) -> dict[str, Any]:
@@ -174,7 +189,24 @@ class Result:
         joined: dict[str, Any] = {}
         for name, first in parts[0].per_image().items():
             values = [getattr(part, name) for part in parts]
-            joined[name] = torch.cat(values) if isinstance(first, Tensor) else list(itertools.chain(*values))
+            joined[name] = (
+                torch.cat([value.to(values[-1].device) for value in values])
+                if isinstance(first, Tensor)
+                else list(itertools.chain(*values))
+            )
         stages = Stage.totals(stage for part in parts for stage in part.stages)
         observed = sum((part.observed for part in parts[1:]), parts[0].observed)
         return dataclasses.replace(parts[0], **joined, stages=stages, observed=observed)
+
+
+def median(values: Tensor) -> float:
+    """The mean of the middle two for an even count, unlike torch's; NaN for none."""
+    return statistics.median(values.tolist()) if len(values) else math.nan
+
+
+def wilson_interval(share: float, count: int, confidence: float = 0.95) -> tuple[float, float]:
+    z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
+    centre = share + z * z / (2 * count)
+    reach = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
+    low, high = ((centre + sign * reach) / (1 + z * z / count) for sign in (-1, 1))
+    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from feint.core.batch import Batch
+from feint.core.modules import moved
 from feint.engine.evaluator import Evaluator
-from feint.engine.isolation import borrowed
 from feint.errors import InputError
 
 FEWEST_TO_STOP, SAMPLE = 32, 128
@@ -17,6 +17,8 @@ CAUSES = "labels counted from 1 or in another order, the wrong mean, std or size
 
 Confusion = Counter[tuple[int | None, int]]
 """How often each pair of a label and an answer came up."""
+AccuracyCheck = Callable[[Tensor, Tensor | None], None]
+"""Is shown the clean answers and the labels as they come, and raises if the answers are no better than guesses."""
 
 
 def confusion(answers: Tensor, labels: Tensor | None) -> Confusion:
@@ -54,30 +56,28 @@ def _is_near(accuracy: float, chance: float, count: int) -> bool:
     return accuracy <= chance + 0.02 + min(0.1, 2.5 * math.sqrt(chance * (1 - chance) / count))
 
 
-class AccuracyCheck:
-    """Is shown the clean answers as they come, and raises if they are no better than guesses.
+def require_above_chance(evaluator: Evaluator, sample: Iterable[Batch]) -> None:
+    """`sample` comes from all over the data, which may be sorted by class."""
+    pairs: Confusion = Counter()
+    with evaluator.active(0), evaluator.setting_up():
+        for batch in filter(len, map(Batch.readable, sample)):
+            pairs += confusion(evaluator.answers(moved(batch.images, evaluator.device)), batch.labels)
+    if pairs.total() >= FEWEST_TO_STOP and (symptom := chance_symptom(pairs, evaluator.classes)):
+        raise InputError(
+            f"{symptom}; the likely causes are {CAUSES} (--allow-chance, or allow_chance=True, goes on regardless)."
+        )
 
-    Data sorted by class may merely begin with a hard class, so a sample from all over the `count` images
-    has the last word. `every(n)` gives each n-th of them.
-    """
 
-    def __init__(self, count: int, every: Callable[[int], Iterable[Batch]], allow: bool) -> None:
-        self._every, self._stride = every, max(1, count // SAMPLE)
-        self.allow, self._is_off = allow, allow or count < FEWEST_TO_STOP
-        self._pairs: Confusion = Counter()
+def accuracy_check(evaluator: Evaluator, count: int, every: Callable[[int], Iterable[Batch]]) -> AccuracyCheck:
+    """It costs nothing until the answers so far look like guesses. `every(n)` gives each n-th of `count` images."""
+    pairs: Confusion = Counter()
+    is_settled = count < FEWEST_TO_STOP or evaluator.info.constant
 
-    def see(self, evaluator: Evaluator, answers: Tensor, labels: Tensor | None) -> None:
-        if self._is_off or evaluator.info.constant:
-            return
-        self._pairs += confusion(answers, labels)
-        if chance_symptom(self._pairs, evaluator.classes) is None:
-            return
-        sample: Confusion = Counter()
-        self._is_off = True
-        with borrowed(evaluator.classifier, 0), evaluator.setting_up():
-            for batch in filter(len, map(Batch.readable, self._every(self._stride))):
-                sample += confusion(evaluator.answers(batch.images.to(evaluator.device)), batch.labels)
-        if sample.total() >= FEWEST_TO_STOP and (symptom := chance_symptom(sample, evaluator.classes)):
-            raise InputError(
-                f"{symptom}; the likely causes are {CAUSES} (--allow-chance, or allow_chance=True, goes on regardless)."
-            )
+    def check(answers: Tensor, labels: Tensor | None) -> None:
+        nonlocal is_settled
+        if not is_settled:
+            pairs.update(confusion(answers, labels))
+            if is_settled := chance_symptom(pairs, evaluator.classes) is not None:
+                require_above_chance(evaluator, every(max(1, count // SAMPLE)))
+
+    return check

@@ -1,4 +1,4 @@
-"""Ways to carry a gradient round a step that has none (Athalye et al., 2018). Values never change."""
+"""BPDA: a differentiable stand-in, in the backward pass only, for a step without a gradient (Athalye et al., 2018)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,19 +1,18 @@
 """Borrowing a user's model and leaving everything as it was."""
 
-import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
-from feint.cli.memory import memory_kept
 from feint.core.classifier import Classifier
+from feint.core.modules import set_mode
+from feint.core.random import seeded
 
 
 @contextmanager
@@ -30,7 +29,6 @@ def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            memory_kept(),
             autocast(device, False),
             seeded(seed, device) if seed is not None else nullcontext(),
         ):
@@ -39,16 +37,6 @@ def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
         for module, training in modes:
             if module.training != training:
                 set_mode(module, training)
-
-
-def set_mode(module: nn.Module, training: bool) -> None:
-    """By `train()`, in which a model may clear a cache or merge weights."""
-    try:
-        module.train(training)
-    except NotImplementedError:  # an exported graph forbids it, and ignores the flag
-        module.training = training
-        for child in module.children():
-            set_mode(child, training)
 
 
 def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[object]:
@@ -97,40 +85,3 @@ def without_checkpointing() -> Iterator[list[object]]:
         patch.multiple(saved_tensors_hooks, __enter__=lambda hooks: uses.append(hooks), __exit__=lambda *_: None),
     ):
         yield uses
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The global generators of torch, NumPy and Python start from `seed`, and are put back afterwards."""
-    states, numpy_state, python_state = generator_states(device), np.random.get_state(), random.getstate()
-    try:
-        places = {kind: device if kind == device.type else kind for kind in states}
-        restore_generators(
-            {kind: torch.Generator(at).manual_seed(seed).get_state() for kind, at in places.items()}, device
-        )
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        yield
-    finally:
-        restore_generators(states, device)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-
-
-def generator_states(device: torch.device) -> dict[str, Tensor]:
-    """torch's, by the type of device."""
-    module = getattr(torch, device.type, None)
-    own = {device.type: module.get_rng_state(device)} if module and hasattr(module, "get_rng_state") else {}
-    return {"cpu": torch.get_rng_state()} | own
-
-
-def restore_generators(states: dict[str, Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states["cpu"])
-    if device.type != "cpu" and device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
-
-
-def random_state(device: torch.device) -> object:
-    """It changes whenever one of the global generators is drawn from."""
-    own = [state.numpy().tobytes() for state in generator_states(device).values()]
-    return own, [np.asarray(part).tobytes() for part in np.random.get_state()], random.getstate()

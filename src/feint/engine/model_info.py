@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from feint.core.classifier import Classifier, explanation_in, scores_in
-from feint.engine.isolation import buffers_kept, random_state, without_checkpointing
+from feint.core.random import random_state
+from feint.engine.isolation import buffers_kept, without_checkpointing
 from feint.engine.outputs import LabelReading, Reading, as_table
 from feint.engine.retry import retried
 from feint.engine.trace import Trace
@@ -24,12 +25,15 @@ BATCH_DEPENDENCE = "batch norm without running statistics, or a softmax over the
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """`logits` are those of `images`. The first look took so many `passes`."""
+
     images: Tensor
     probe: Tensor  # the first image, dithered, with some black, mid-grey and white pixels
     trace: Trace
     reading: Reading | LabelReading
     logits: Tensor
     passes: int
+    rounding: float  # how far scores may move with the batch size, as a share of their size
     noisy: bool
     per_image: bool  # images go through the model one at a time
     stateful: bool  # a pass writes to the model's buffers
@@ -41,8 +45,7 @@ class ModelInfo:
     single: bool = False  # one output stands for two classes
 
 
-def rounding(classifier: Classifier, images: Tensor) -> float:
-    """How far scores may move with the batch size, as a share of their size."""
+def _rounding(classifier: Classifier, images: Tensor) -> float:
     dtype = classifier.dtype or images.dtype
     if dtype == torch.float32 and images.device.type != "cpu":
         return 1e-3  # TF32, which several of torch's settings turn on
@@ -92,7 +95,7 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
         passes, checkpoints = passes + len(images), bool(uses)
     watched = as_table(scores, len(images))
 
-    noise = _noise(1, images)
+    noise, rounding = _noise(1, images), _rounding(classifier, images)
     probe = noise.where((noise - 0.5).abs() < 0.05, images[:1].lerp(noise, 0.1))
     probe = probe.masked_fill_(noise < 0.15, 0).masked_fill_(noise > 0.85, 1)
     # Kernels may differ when gradients are on, so only plain repeats can prove noise.
@@ -103,14 +106,16 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
         noisy = any(not _same(expected, table(probe)) for _ in range(repeats))
     if not per_image and not noisy:
         beside_another = table(torch.cat([probe, images[:1]]))[1:]
-        if not _same(first[:1], beside_another, 10 * rounding(classifier, images)):
+        if not _same(first[:1], beside_another, 10 * rounding):
             alone = inspect_model(classifier, images, judges, per_image=True)
             if alone.constant:
                 raise ModelError(
                     f"The model's scores depend only on the rest of the batch; look for {BATCH_DEPENDENCE}."
                 )
             return replace(alone, passes=passes + alone.passes)
-    seen = partial(ModelInfo, images, probe, trace, noisy=noisy, per_image=per_image, stateful=stateful)
+    seen = partial(
+        ModelInfo, images, probe, trace, rounding=rounding, noisy=noisy, per_image=per_image, stateful=stateful
+    )
 
     counts_classes = classifier.access == "labels" or bool((first > 1).any())
     if first.shape[1] == 1 and (whole or (classifier.opaque and counts_classes and (first == first.round()).all())):

@@ -1,31 +1,41 @@
 """Choosing, by trial on two images, how the search's passes run and how gradients reach the image."""
 
+from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from feint.core.goal import Goal, is_valid, logit_range, margin
+from feint.core.goal import Goal, is_valid, logit_range, logit_size, margin
 from feint.engine.bpda import LinearBPDA
 from feint.engine.calls import CallError
 from feint.engine.chunks import is_out_of_memory
 from feint.engine.outputs import LabelReading
 from feint.engine.rewrite import Path
-from feint.engine.runner import Runner, logit_size
 from feint.engine.weights import FastWeights, reduction_pays
+
+if TYPE_CHECKING:
+    from feint.engine.evaluator import Evaluator
 
 
 class Paths:
     """Each choice is made when it is first needed. `error` is how far bfloat16 may move a margin.
 
-    `fine` says that the search changes pixels by less than bfloat16 can tell apart.
+    `plain` has no faster weights, and gives the `reference` logits. `fine` says that the search changes pixels by less
+    than bfloat16 can tell apart.
     """
 
-    def __init__(self, runner: Runner, chunk_size: int, fine: bool) -> None:
-        self._runner, self._chunk_size, self._fine = runner, chunk_size, fine
-        self._is_comparable = not runner.info.noisy and not isinstance(runner.info.reading, LabelReading)
-        self._paths: dict[bool, Path] = {}
-        self.chosen_detour: Path | None = None
+    def __init__(self, evaluator: "Evaluator", chunk_size: int, fine: bool) -> None:
+        self._evaluator, self._info, self._chunk_size, self._fine = evaluator, evaluator.info, chunk_size, fine
+        self._is_comparable = not self._info.noisy and not isinstance(self._info.reading, LabelReading)
+        self.plain, self.reference, self.blockers = Path(), self._info.logits, set(self._info.trace.blockers)
+        if evaluator.classifier.access == "gradients" and (self._info.squash or self._info.reading.probabilities):
+            path = Path(unsquash=True) if self._info.squash else Path(wide_softmax=True)
+            with evaluator.setting_up(), suppress(RuntimeError, TypeError):  # the device or the model has no float64
+                self.plain, self.reference = path, evaluator.logits(self._info.images, path)
+        self._forward: dict[bool, Path] = {}
+        self.chosen_backward: Path | None = None
         self.error = 0.0
         self._verified: dict[tuple[FastWeights | None, bool], bool] = {}
         self._gradients: dict[Path, Tensor] = {}
@@ -33,45 +43,45 @@ class Paths:
     @property
     def reduced(self) -> bool:
         """Whether any search ran in bfloat16."""
-        return False in self._paths and self._paths[False].reduced
+        return False in self._forward and self._forward[False].reduced
 
-    def path(self, precise: bool) -> Path:
-        if precise not in self._paths:
-            with self._runner.setting_up():
+    def forward(self, precise: bool) -> Path:
+        if precise not in self._forward:
+            with self._evaluator.setting_up():
                 path = None if precise else self._reduced_path()
-                self._paths[precise] = path or self._paths.get(True) or self._folded_path()
-            if not self._paths[precise].reduced:
-                self._paths[True] = self._paths[precise]
-        return self._paths[precise]
+                self._forward[precise] = path or self._forward.get(True) or self._folded_path()
+            if not self._forward[precise].reduced:
+                self._forward[True] = self._forward[precise]
+        return self._forward[precise]
 
-    def detour(self) -> Path:
-        if self.chosen_detour is None:
-            with self._runner.setting_up():
-                self.chosen_detour = self._choose_detour()
-        return self.chosen_detour
+    def backward(self) -> Path:
+        if self.chosen_backward is None:
+            with self._evaluator.setting_up():
+                self.chosen_backward = self._choose_backward()
+        return self.chosen_backward
 
     def verify_gradients(self, precise: bool, smoothed: bool) -> bool:
         """Gives up the fast path unless its gradient is the model's. Returns whether smoothing may be used.
 
         A model with a backward pass of its own may not follow the calls that were replaced in the forward pass.
         """
-        weights = self.path(precise).weights
+        weights = self.forward(precise).weights
         if weights is not None and not self._has_true_gradient(weights, False):
-            self._paths = dict.fromkeys((False, True), self.path(True) if weights.reduced else self._runner.plain)
+            self._forward = dict.fromkeys((False, True), self.forward(True) if weights.reduced else self.plain)
             return self.verify_gradients(precise, smoothed)
         return smoothed and self._has_true_gradient(weights, True)
 
     def _has_true_gradient(self, weights: FastWeights | None, smoothed: bool) -> bool:
         if (weights, smoothed) not in self._verified:
-            detour = self.detour()
-            with self._runner.setting_up():
-                true = self._gradient(detour)
+            backward = self.backward()
+            with self._evaluator.setting_up():
+                true = self._gradient(backward)
                 try:
-                    ours = self._gradient(replace(detour, weights=weights), smoothed)
+                    ours = self._gradient(replace(backward, weights=weights), smoothed)
                 except RuntimeError:
                     ours = torch.full_like(true, torch.nan)
             # In bfloat16 some units fall on the other side. Noise allows no comparison.
-            allowed = 0.7 if weights is not None and weights.reduced else max(0.05, 30 * self._runner.rounding)
+            allowed = 0.7 if weights is not None and weights.reduced else max(0.05, 30 * self._info.rounding)
             error = (ours - true).norm() if self._is_comparable else ours.sum() * 0
             self._verified[weights, smoothed] = bool(error <= allowed * true.norm())
         return self._verified[weights, smoothed]
@@ -79,55 +89,53 @@ class Paths:
     def _gradient(self, path: Path, smoothed: bool = False) -> Tensor:
         """At the probe, of the gap between the first image's two leading classes. Smoothing has the width 0."""
         if smoothed or path not in self._gradients:
-            probe, (first, second) = self._runner.info.probe, self._runner.reference[0].topk(2).indices.tolist()
+            probe, (first, second) = self._info.probe, self.reference[0].topk(2).indices.tolist()
             width = probe.new_zeros(1) if smoothed else None
-            gradient = self._runner.differentiate(probe, lambda z: z[:, second] - z[:, first], path, width)[2]
+            gradient = self._evaluator.differentiate(probe, lambda z, _: z[:, second] - z[:, first], path, width)[2]
             if smoothed:
                 return gradient
             self._gradients[path] = gradient
         return self._gradients[path]
 
-    def give_up_shortcuts(self) -> None:
-        self._paths = dict.fromkeys((False, True), self._runner.plain)
+    def give_up_fast_path(self) -> None:
+        self._forward = dict.fromkeys((False, True), self.plain)
 
     def refresh(self) -> None:
         """The model's weights have been changed in place."""
         self._gradients.clear()
-        for path in set(self._paths.values()):
+        for path in set(self._forward.values()):
             if path.weights is not None:
                 path.weights.refresh()
 
     def _reduced_path(self) -> Path | None:
-        trace, count = self._runner.info.trace, len(self._runner.info.images)
-        if self._runner.classifier.precision == "full" or not self._is_comparable:
+        trace, count = self._info.trace, len(self._info.images)
+        if self._evaluator.classifier.precision == "full" or not self._is_comparable:
             return None
         if not reduction_pays(trace, count, self._chunk_size):
             return None
-        path = replace(self._runner.plain, weights=FastWeights(trace, reduced=True, fine=self._fine))
+        path = replace(self.plain, weights=FastWeights(trace, reduced=True, fine=self._fine))
         try:
             error = self._disagreement(path)
         except Exception:  # any objection to bfloat16, such as the model's own assertion
             return None
-        spread = logit_range(self._runner.reference)
+        spread = logit_range(self.reference)
         self.error = 1.5 * error
         return path if error <= 0.03 * float(spread.nan_to_num(0).max()) else None
 
     def _folded_path(self) -> Path:
-        if not self._runner.info.trace.layers or not self._is_comparable:
-            return self._runner.plain
-        path = replace(self._runner.plain, weights=FastWeights(self._runner.info.trace, reduced=False))
+        if not self._info.trace.layers or not self._is_comparable:
+            return self.plain
+        path = replace(self.plain, weights=FastWeights(self._info.trace, reduced=False))
         try:
-            agrees = self._disagreement(path) <= 10 * self._runner.rounding * float(
-                logit_size(self._runner.reference).max()
-            )
+            agrees = self._disagreement(path) <= 10 * self._info.rounding * float(logit_size(self.reference).max())
         except CallError:
             agrees = False
-        return path if agrees else self._runner.plain
+        return path if agrees else self.plain
 
     def _disagreement(self, path: Path) -> float:
         """The most that a difference between two leading logits moves on this path."""
-        valid = is_valid(self._runner.reference)
-        reference, logits = self._runner.reference[valid], self._runner.logits(self._runner.info.images, path)[valid]
+        valid = is_valid(self.reference)
+        reference, logits = self.reference[valid], self._evaluator.logits(self._info.images, path)[valid]
         if len(reference) == 0:
             return torch.inf
         leading = reference.topk(min(10, reference.shape[1])).indices
@@ -139,14 +147,14 @@ class Paths:
 
         Returns the path that steps inside if that helps, and whether those pixels have no gradient even then.
         """
-        plain, probe = self._runner.plain, self._runner.info.probe
+        plain, probe = self.plain, self._info.probe
         try:
             self._gradient(plain)
         except RuntimeError as error:
             if "inplace operation" not in str(error):
                 raise
             plain = replace(plain, copies_saved=True)
-        inside = replace(plain, inset=max(1e-6, torch.finfo(self._runner.classifier.dtype or probe.dtype).eps / 2))
+        inside = replace(plain, inset=max(1e-6, torch.finfo(self._evaluator.classifier.dtype or probe.dtype).eps / 2))
         at_edge, within = self._gradient(plain), self._gradient(inside)
         is_edge = (probe == 0) | (probe == 1)
 
@@ -158,30 +166,32 @@ class Paths:
         is_flat = share_dead(within, is_edge) > share_dead(within, (probe - 0.5).abs() < 0.3) + 0.2
         return inside if revives or turns else plain, is_flat
 
-    def _choose_detour(self) -> Path:
-        """If some call cuts the gradient, the route along which one step gains the most."""
-        trace, images = self._runner.info.trace, self._runner.info.images
-        direct, is_flat = self._past_the_edges() if self._runner.info.connected else (self._runner.plain, False)
+    def _choose_backward(self) -> Path:
+        """If some call cuts the gradient, the path along which one step gains the most."""
+        trace, images = self._info.trace, self._info.images
+        direct, is_flat = self._past_the_edges() if self._info.connected else (self.plain, False)
         if is_flat:
-            trace.blockers.add("a step that is flat near black or white")
-        if self._runner.info.connected and not trace.blockers:
+            self.blockers.add("a step that is flat near black or white")
+        if self._info.connected and not self.blockers:
             return direct
-        routes = [direct, replace(direct, straight_through=True)]
-        if trace.entry is not None and (bridge := LinearBPDA.fit(images, trace.entry)) is not None:
-            bridged = [replace(route, bridge=bridge) for route in routes]
-            routes = bridged + routes if is_flat else routes + bridged  # one step may not get past the flat part
-        goal = Goal.of(self._runner.reference, self._runner.reference.argmax(1), None)
+        paths = [direct, replace(direct, straight_through=True)]
+        if trace.entry is not None and (linear_bpda := LinearBPDA.fit(images, trace.entry)) is not None:
+            linear = [replace(path, linear_bpda=linear_bpda) for path in paths]
+            paths = linear + paths if is_flat else paths + linear  # one step may not get past the flat part
+        goal = Goal.of(self.reference, self.reference.argmax(1), None)
         best, most = direct, -torch.inf
-        for route in routes:
+        for path in paths:
             try:
-                _, before, gradient = self._runner.differentiate(images, lambda logits: margin(logits, goal), route)
+                _, before, gradient = self._evaluator.differentiate(
+                    images, lambda logits, _: margin(logits, goal), path
+                )
             except RuntimeError as error:
-                if is_out_of_memory(error) or route == direct:
+                if is_out_of_memory(error) or path == direct:
                     raise
                 continue
             if gradient.any():
                 points = [(images + size * gradient.sign()).clamp(0, 1) for size in (0.02, 0.1)]
-                gain = sum(float((margin(self._runner.logits(x, direct), goal) - before).nansum()) for x in points)
-                if most == -torch.inf or gain > most + 0.2 * abs(most):  # the earlier route wins a close call
-                    best, most = route, gain
+                gain = sum(float((margin(self._evaluator.logits(x, direct), goal) - before).nansum()) for x in points)
+                if most == -torch.inf or gain > most + 0.2 * abs(most):  # the earlier path wins a close call
+                    best, most = path, gain
         return best

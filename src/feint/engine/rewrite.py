@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from feint.engine import calls
 from feint.engine.bpda import LinearBPDA, straight_through
@@ -26,7 +27,7 @@ class Path:
     wide_softmax: bool = False  # in float64, where small probabilities keep their gradients
     copies_saved: bool = False  # for a model that overwrites what its backward pass needs
     straight_through: bool = False
-    bridge: LinearBPDA | None = None
+    linear_bpda: LinearBPDA | None = None
     inset: float = 0.0  # gradients are taken this far inside [0, 1]
 
     @property
@@ -35,9 +36,15 @@ class Path:
 
 
 def run_on_path(
-    model: Callable[[Tensor], Tensor], x: Tensor, path: Path, smoothing: Tensor | None = None
+    model: Callable[[Tensor], Tensor],
+    x: Tensor,
+    path: Path,
+    smoothing: Tensor | None = None,
+    watcher: TorchFunctionMode | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The model's scores and, if the path asks for them, those from before its final softmax or sigmoid."""
+    if path == Path() and not x.requires_grad and watcher is None:
+        return model(x.clone()), None
     rewrite = _Rewrite(path, x, smoothing)
     # The copy protects x from a model that works in place, and `clone` records it in the graph.
     x = x.clone()
@@ -47,6 +54,7 @@ def run_on_path(
         if path.copies_saved
         else nullcontext(),
         rewrite,
+        watcher or nullcontext(),
     ):
         scores = model(x)
     if rewrite.awaiting_norm:
@@ -61,7 +69,7 @@ class _Rewrite(calls.Interceptor):
         super().__init__()
         self.path, self.x, self.smoothing = path, x, smoothing
         self.layers = path.weights.layers if path.weights else {}
-        self.bridge = path.bridge if x.requires_grad else None
+        self.linear_bpda = path.linear_bpda if x.requires_grad else None
         self.through = path.straight_through and x.requires_grad
         self.awaiting_norm: dict[int, Tensor] = {}
         self.squashed: Tensor | None = None
@@ -70,8 +78,8 @@ class _Rewrite(calls.Interceptor):
         if self.through and not torch.is_grad_enabled() and name != "_set_grad_enabled":
             with torch.enable_grad():
                 return self.handle(name, function, args, kwargs)
-        if self.bridge is not None and name in calls.ENTRIES:
-            args, self.bridge = (self.bridge.attach(args[0], self.x), *args[1:]), None
+        if self.linear_bpda is not None and name in calls.ENTRIES:
+            args, self.linear_bpda = (self.linear_bpda.attach(args[0], self.x), *args[1:]), None
         if name in calls.LAYERS and len(args) >= 3 and id(args[1]) in self.layers:
             return self._layer(function, args, kwargs)
         if name == "batch_norm" and args and self.awaiting_norm.pop(id(args[0]), None) is not None:

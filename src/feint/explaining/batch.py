@@ -1,25 +1,21 @@
-"""Explaining a stream of images with one model, and `feint.explain`."""
+"""A batch of images that is being explained."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
-import torch
 from torch import Tensor
 
 from feint.core import random
-from feint.core.batch import Batch, block_size
-from feint.core.classifier import Classifier, Model, as_classifier
+from feint.core.batch import Batch
 from feint.core.findings import Finding
 from feint.core.modules import moved
 from feint.engine.evaluator import Evaluator
-from feint.engine.isolation import borrowed
 from feint.errors import InputError
-from feint.explaining.methods import ONE_PASS, Explainer, Method
+from feint.explaining.methods import ONE_PASS, Explainer
 
 
 @dataclass
@@ -71,28 +67,16 @@ class ExplainedBatch:
         return random.uniform(random.derive(random.derive(self.keys, -1), salt), shape, self.images.dtype)
 
 
-class Lens:
-    def __init__(self, classifier: Classifier, seed: int = 0) -> None:
-        self.classifier, self.seed = classifier, seed
-        self.evaluator: Evaluator | None = None
-
-    @contextmanager
-    def on(self, batch: Batch) -> Iterator[ExplainedBatch]:
-        """About the batch's labels or, if it has none, the model's predictions."""
-        with borrowed(self.classifier, batch.noise_seed(self.seed)):
-            images = moved(batch.images, self.classifier.device)
-            evaluator = self.evaluator = self.evaluator or Evaluator(self.classifier, images, judges=False)
-            if batch.labels is not None:
-                evaluator.require_class(int(batch.labels.max()))
-            keys = random.image_keys(self.seed, batch.indices.to(images.device))
-            yield ExplainedBatch(
-                evaluator, images, None if batch.labels is None else batch.labels.to(images.device), keys
-            )
-
-    def blocks(self, images: Any, classes: Any) -> Iterator[Batch]:
-        batch = Batch.of(images, None, classes)
-        batch = replace(batch, labels=batch.targets, targets=None)
-        return batch.blocks(block_size(batch.images[0].numel(), self.classifier.device))
+@contextmanager
+def explaining(evaluator: Evaluator, batch: Batch, classes: Tensor | None, seed: int) -> Iterator[ExplainedBatch]:
+    """About these classes or, without them, the model's predictions."""
+    with evaluator.active(batch.noise_seed(seed)):
+        if classes is not None:
+            evaluator.require_class(int(classes.max()))
+            classes = classes.to(evaluator.device)
+        yield ExplainedBatch(
+            evaluator, moved(batch.images, evaluator.device), classes, batch.keys(seed, evaluator.device)
+        )
 
 
 def blank_findings(blank: Counter[str]) -> list[Finding]:
@@ -104,38 +88,6 @@ def blank_findings(blank: Counter[str]) -> list[Finding]:
     return findings
 
 
-def warn_of(blank: Counter[str]) -> None:
-    for finding in blank_findings(blank):
-        warnings.warn(str(finding), stacklevel=3)
-
-
 def require_gradcam(layer: str | None, methods: Collection[str]) -> None:
     if layer is not None and "gradcam" not in methods:
         raise InputError(f"Only gradcam takes a layer, and the maps would be by {', '.join(methods)}.")
-
-
-def explain(
-    model: Model,
-    images: Any,
-    method: Method = "auto",
-    *,
-    classes: Any = None,
-    samples: int = 50,
-    noise: float = 0.2,
-    steps: int = 50,
-    window: int | None = None,
-    layer: str | None = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-) -> Tensor:
-    """A map (N, H, W) of what each image's class rests on. docs/explanations.md describes each argument."""
-    explainer = Explainer(method, samples, noise, steps, window, layer=layer)
-    lens, maps, blank = Lens(as_classifier(model, device), seed), [], Counter[str]()
-    for block in lens.blocks(images, classes):
-        with lens.on(block) as question:
-            require_gradcam(layer, [name := explainer.resolved(question.evaluator)])
-            found = question.maps(explainer).masked_fill(question.answers.view(-1, 1, 1) < 0, torch.nan)
-            blank += question.blank({name: found})
-            maps.append(found.to(block.images.device))
-    warn_of(blank)
-    return torch.cat(maps)

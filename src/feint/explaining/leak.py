@@ -1,25 +1,12 @@
-"""What an explanation gives away: the same attack with it and without it, and `feint.leak`."""
+"""What an explanation gives away: the same attack with it and without it."""
 
-import dataclasses
-import itertools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from feint.attacks import ATTACKS, DGA
-from feint.core.batch import Batch
-from feint.core.classifier import Classifier, Model, as_classifier
-from feint.core.norms import L0
-from feint.core.result import Status
+from feint.core.result import Reported
 from feint.core.text import markdown_table
-from feint.engine.isolation import borrowed
-from feint.errors import InputError
-from feint.explaining.methods import Explainer, Method
-from feint.search.job import Job
-from feint.search.worker import Worker
 
 RESAMPLES = 2000
 
@@ -43,7 +30,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Leak:
+class Leak(Reported):
     """An image that is not broken counts as the whole budget and all its pixels."""
 
     explanation: str
@@ -86,52 +73,3 @@ class Leak:
 
     def __str__(self) -> str:
         return "\n".join([self.verdict, "", markdown_table(self.table())])
-
-
-def leak(
-    model: Model,
-    images: Any,
-    labels: Any = None,
-    explanation: Method = "auto",
-    *,
-    eps: float = 0.03,
-    queries: int = 1000,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-) -> Leak:
-    """The dynamic genetic algorithm with the model's explanation and with none, on the same images and seeds."""
-    return measure_leak(as_classifier(model, device), [Batch.of(images, labels)], explanation, eps, queries, seed)
-
-
-def measure_leak(
-    classifier: Classifier,
-    batches: Iterable[Batch],
-    explanation: Method,
-    eps: float,
-    queries: int,
-    seed: int,
-    advance: Callable[[int], None] = lambda count: None,
-) -> Leak:
-    job = Job.of(DGA(explanation=explanation), "linf", eps, queries=queries, seed=seed, others=ATTACKS.values())
-    first = next(batches := iter(batches))
-    guided, blind = (
-        Worker(dataclasses.replace(job, attack=a), classifier, first) for a in (job.attack, DGA(explanation="none"))
-    )
-    with borrowed(classifier, seed):
-        method = Explainer(explanation).resolved(guided.evaluator)
-    if classifier.opaque and not guided.evaluator.info.explains:
-        raise InputError("The model hands out no explanation; a function returns it after its scores.")
-    parts = []
-    for batch in guided.blocks(itertools.chain([first], batches)):
-        results = guided.process(batch), blind.process(batch)
-        attacked = results[0].has(Status.BROKEN, Status.SURVIVED) & results[1].has(Status.BROKEN, Status.SURVIVED)
-        costs = []
-        for side in results:
-            pixels = L0.size(side.adversarial - batch.images).where(side.success, batch.images[0, 0].numel())
-            costs.append(torch.stack([side.success, side.queries.where(side.success, queries), pixels]))
-        parts.append(torch.stack(costs, 1)[..., attacked].cpu())
-        advance(len(batch))
-    table = torch.cat(parts, 2)
-    if table.shape[2] == 0:
-        raise InputError("The model gets none of these images right, so there is nothing to attack.")
-    return Leak(method, eps, queries, table.shape[2], *(Gap.of(*pair) for pair in table))

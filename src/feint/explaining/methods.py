@@ -1,7 +1,6 @@
 """The attribution methods: Captum's, run on the fast path."""
 
 import difflib
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -40,9 +39,6 @@ LACKS = {
     "gradcam": "has no feature maps that depend on the image and get a gradient",
     "guided-backprop": "has no ReLU or other rectifier that feint can guide, so the map would be the plain gradient",
 }
-
-_SPOTS: weakref.WeakKeyDictionary[Evaluator, dict[str | None, Spot | None]] = weakref.WeakKeyDictionary()
-_GUIDED: weakref.WeakKeyDictionary[Evaluator, bool] = weakref.WeakKeyDictionary()
 
 
 def _captum() -> Any:
@@ -133,16 +129,16 @@ class Explainer:
 def _trial(evaluator: Evaluator, x: Tensor, watcher: Any) -> Tensor:
     """With both the top and the bottom logit, since one of them may be a constant."""
     with torch.no_grad():  # these are chosen on first use, by passes that need no graph
-        evaluator.routes.path(True), evaluator.routes.detour()
+        evaluator.settle_paths()
     logits = evaluator.differentiable(x, True, watcher)
     return logits.max(1).values - 0.5 * logits.min(1).values
 
 
 def _spot(evaluator: Evaluator, layer: str | None) -> Spot | None:
-    if layer not in (spots := _SPOTS.setdefault(evaluator, {})):
+    if layer not in (spots := evaluator.memo.setdefault(Spot, {})):
         module = None if layer is None else _module(evaluator.classifier, layer)
         if module is not None:  # on the fast path, a convolution's output has the next batch norm in it
-            evaluator.routes.give_up_shortcuts()
+            evaluator.settle_paths(fast=False)
         with evaluator.setting_up():
             spots[layer] = find_spot(partial(_trial, evaluator), evaluator.info.images[:1], module)
     if layer is not None and spots[layer] is None:
@@ -168,13 +164,13 @@ def _module(model: nn.Module, name: str) -> nn.Module:
 
 
 def _can_be_guided(evaluator: Evaluator) -> bool:
-    if evaluator not in _GUIDED:
+    if Guided not in evaluator.memo:
         with evaluator.setting_up(), torch.enable_grad():
             x = evaluator.info.images[:1].detach().requires_grad_()
             if (score := _trial(evaluator, x, guided := Guided())).requires_grad:
                 torch.autograd.grad(score, x, allow_unused=True)
-        _GUIDED[evaluator] = guided.used
-    return _GUIDED[evaluator]
+        evaluator.memo[Guided] = guided.used
+    return evaluator.memo[Guided]
 
 
 def _own(evaluator: Evaluator, x: Tensor, again: Again | None) -> tuple[Tensor, Tensor]:
@@ -188,7 +184,7 @@ def _own(evaluator: Evaluator, x: Tensor, again: Again | None) -> tuple[Tensor, 
         return torch.cat([logits.to(some), maps.flatten(1)], 1)
 
     def work(rows: slice) -> Tensor:
-        return evaluator.patience.ask(call, x, rows, again, evaluator.classes + x[0, 0].numel())
+        return evaluator.retried(call, x, rows, again, evaluator.classes + x[0, 0].numel())
 
     table = torch.cat(evaluator.in_chunks("scores", work, len(x), True))
     return table[:, : evaluator.classes], table[:, evaluator.classes :].nan_to_num(0, 0, 0).reshape(x[:, 0].shape)

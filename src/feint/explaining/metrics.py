@@ -19,39 +19,39 @@ NEIGHBOURHOOD = 0.1
 JPEG_QUALITY = 75
 
 
-def class_score(question: ExplainedBatch, x: Tensor, scale: Scale, precise: bool = False) -> Tensor:
-    logits = question.evaluator.scores(x, precise)
-    return pick(logits.softmax(1) if scale == "probability" else logits, question.classes)
+def class_score(explained: ExplainedBatch, x: Tensor, scale: Scale, precise: bool = False) -> Tensor:
+    logits = explained.evaluator.scores(x, precise)
+    return pick(logits.softmax(1) if scale == "probability" else logits, explained.classes)
 
 
 class Curves:
     """Deletion and insertion. The ends of the curves are the same for every map, and are scored once."""
 
-    def __init__(self, question: ExplainedBatch, scale: Scale) -> None:
-        self.question, self.scale = question, scale
-        self.ends = sum(class_score(question, x, scale) for x in (question.images, 0 * question.images))
+    def __init__(self, explained: ExplainedBatch, scale: Scale) -> None:
+        self.explained, self.scale = explained, scale
+        self.ends = sum(class_score(explained, x, scale) for x in (explained.images, 0 * explained.images))
 
     def area(self, maps: Tensor, *, inserting: bool) -> Tensor:
-        images, ranks = self.question.images, places(-maps.flatten(1)).view_as(maps)[:, None]
+        images, ranks = self.explained.images, places(-maps.flatten(1)).view_as(maps)[:, None]
         cuts = (round(step * maps[0].numel() / CURVE_STEPS) for step in range(1, CURVE_STEPS))
-        inner = (class_score(self.question, images * ((ranks < cut) == inserting), self.scale) for cut in cuts)
+        inner = (class_score(self.explained, images * ((ranks < cut) == inserting), self.scale) for cut in cuts)
         return (self.ends / 2 + torch.stack(list(inner)).sum(0)) / CURVE_STEPS
 
 
 class Fidelity:
     """muFidelity. The masks and the drops in the score serve every map."""
 
-    def __init__(self, question: ExplainedBatch, baseline: Literal["zero", "uniform"] = "zero") -> None:
-        images = question.images
+    def __init__(self, explained: ExplainedBatch, baseline: Literal["zero", "uniform"] = "zero") -> None:
+        images = explained.images
         sides = [min(GRID, side) for side in images.shape[2:]]
         cells = torch.arange(sides[0] * sides[1]).to(images).view(1, 1, *sides)
         self.cells = functional.interpolate(cells, images.shape[2:]).long().flatten()
-        self.masks = question.uniform(0, MASKS, cells.numel()) < MASKED_SHARE
-        filler = question.uniform(1, *images.shape[1:]) if baseline == "uniform" else 0 * images
+        self.masks = explained.uniform(0, MASKS, cells.numel()) < MASKED_SHARE
+        filler = explained.uniform(1, *images.shape[1:]) if baseline == "uniform" else 0 * images
         masked = (
             torch.where(mask[:, self.cells].view_as(images[:, :1]), filler, images) for mask in self.masks.unbind(1)
         )
-        self.drops = -torch.stack([class_score(question, x, "logit") for x in masked], 1)
+        self.drops = -torch.stack([class_score(explained, x, "logit") for x in masked], 1)
 
     def of(self, maps: Tensor) -> Tensor:
         totals = maps.new_zeros(len(maps), self.masks.shape[2]).index_add_(1, self.cells, maps.flatten(1))
@@ -75,9 +75,9 @@ def distance(a: Tensor, b: Tensor, *, unit: bool) -> Tensor:
     return (a - b).norm(dim=1)
 
 
-def neighbours(question: ExplainedBatch, count: int) -> Iterable[ExplainedBatch]:
-    shape = question.images.shape[1:]
-    return (question.at(question.images + NEIGHBOURHOOD * question.uniform(2 + n, *shape)) for n in range(count))
+def neighbours(explained: ExplainedBatch, count: int) -> Iterable[ExplainedBatch]:
+    shape = explained.images.shape[1:]
+    return (explained.at(explained.images + NEIGHBOURHOOD * explained.uniform(2 + n, *shape)) for n in range(count))
 
 
 STABILITIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -1,21 +1,20 @@
-"""Ranking the methods for a model, and `feint.score_explanations`."""
+"""Ranking the methods for a model."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from feint.core import random
-from feint.core.classifier import Model, as_classifier
+from feint.core.result import Reported
 from feint.core.text import markdown_table
 from feint.errors import InputError
 from feint.explaining import metrics as measures
-from feint.explaining.batch import ExplainedBatch, Lens, require_gradcam, warn_of
+from feint.explaining.batch import ExplainedBatch, require_gradcam
 from feint.explaining.methods import Explainer, Method
 
 # Each metric, and whether higher is better.
@@ -46,7 +45,7 @@ class Standing:
 
 
 @dataclass
-class Scorecard:
+class Scorecard(Reported):
     """Fills in a block at a time. `values[method][metric]` has one entry per image."""
 
     metrics: Sequence[str] = USUAL
@@ -60,21 +59,21 @@ class Scorecard:
         if self.neighbours < 1 or self.scale not in ("probability", "logit"):
             raise InputError("neighbours must be at least 1, and scale 'probability' or 'logit'.")
 
-    def add(self, question: ExplainedBatch, maps: Mapping[str, Tensor], explainers: Mapping[str, Explainer]) -> None:
+    def add(self, explained: ExplainedBatch, maps: Mapping[str, Tensor], explainers: Mapping[str, Explainer]) -> None:
         """Maps without an explainer get no stability. Images for which the model has no answer are left out."""
-        if not (answered := question.answers >= 0).any():
+        if not (answered := explained.answers >= 0).any():
             return
-        question, maps = question.only(answered), {name: own[answered] for name, own in maps.items()}
-        curves = cache(lambda: measures.Curves(question, self.scale))
-        fidelity = cache(lambda baseline: measures.Fidelity(question, baseline))
+        explained, maps = explained.only(answered), {name: own[answered] for name, own in maps.items()}
+        curves = cache(lambda: measures.Curves(explained, self.scale))
+        fidelity = cache(lambda baseline: measures.Fidelity(explained, baseline))
         settings = next(iter(explainers.values()), Explainer())
 
         @cache
         def named(method: Method) -> Tensor:
-            return maps[method] if method in explainers else question.maps(replace(settings, method=method))
+            return maps[method] if method in explainers else explained.maps(replace(settings, method=method))
 
         for name, own in maps.items():
-            found = self._stabilities(question, own, explainers[name]) if name in explainers else {}
+            found = self._stabilities(explained, own, explainers[name]) if name in explainers else {}
             for metric in self.metrics:
                 if metric in ("deletion", "insertion"):
                     found[metric] = curves().area(own, inserting=metric == "insertion")
@@ -88,9 +87,9 @@ class Scorecard:
                     earlier = self.values[name].get(metric, torch.empty(0))
                     self.values[name][metric] = torch.cat([earlier, found[metric].cpu()])
 
-    def _stabilities(self, question: ExplainedBatch, maps: Tensor, explainer: Explainer) -> dict[str, Tensor]:
+    def _stabilities(self, explained: ExplainedBatch, maps: Tensor, explainer: Explainer) -> dict[str, Tensor]:
         totals = {name: maps.new_zeros(len(maps)) for name in measures.STABILITIES if name in self.metrics}
-        for number, neighbour in enumerate(measures.neighbours(question, self.neighbours if totals else 0)):
+        for number, neighbour in enumerate(measures.neighbours(explained, self.neighbours if totals else 0)):
             # Fresh noise each time, or a random map would count as perfectly stable.
             other = replace(neighbour, keys=random.derive(neighbour.keys, -2 - number)).maps(explainer)
             for name in totals:
@@ -135,47 +134,11 @@ def table(ranking: Sequence[Standing]) -> list[list[str]]:
 
 
 def explainers_for(
-    question: ExplainedBatch, methods: Sequence[str] | None, settings: Explainer, control: bool
+    explained: ExplainedBatch, methods: Sequence[str] | None, settings: Explainer, control: bool
 ) -> dict[str, Explainer]:
     """By name; every method that the model allows if none is named. The control is a random map."""
-    names = [*(methods or settings.available(question.evaluator)[:-1]), *["random"] * control]
+    names = [*(methods or settings.available(explained.evaluator)[:-1]), *["random"] * control]
     wanted = [replace(settings, method=name) for name in names]  # type: ignore[arg-type]
-    explainers: dict[str, Explainer] = {explainer.resolved(question.evaluator): explainer for explainer in wanted}
+    explainers: dict[str, Explainer] = {explainer.resolved(explained.evaluator): explainer for explainer in wanted}
     require_gradcam(settings.layer, explainers)
     return explainers
-
-
-def score_explanations(
-    model: Model,
-    images: Any,
-    methods: Sequence[str] | Mapping[str, Any] | None = None,
-    *,
-    metrics: Sequence[str] = USUAL,
-    classes: Any = None,
-    layer: str | None = None,
-    neighbours: int = 5,
-    scale: measures.Scale = "probability",
-    seed: int = 0,
-    device: str | torch.device | None = None,
-) -> Scorecard:
-    """Score methods by name, beside a random map, or maps (N, H, W) of your own, given by name in a dict."""
-    card, lens = Scorecard(metrics, neighbours, scale), Lens(as_classifier(model, device), seed)
-    names, blank = [methods] if isinstance(methods, str) else methods, Counter[str]()
-    for block in lens.blocks(images, classes):
-        with lens.on(block) as question:
-            if isinstance(names, Mapping):
-                explainers, maps = {}, {name: _given(own, block.indices, question) for name, own in names.items()}
-            else:
-                explainers = explainers_for(question, names, Explainer(layer=layer), control=True)
-                maps = {name: question.maps(explainer) for name, explainer in explainers.items()}
-            card.add(question, maps, explainers)
-            blank += question.blank(maps)
-    warn_of(blank)
-    return card
-
-
-def _given(maps: Any, indices: Tensor, question: ExplainedBatch) -> Tensor:
-    maps = torch.as_tensor(maps).detach()
-    if maps.shape[1:] != question.images.shape[2:] or len(maps) <= indices.max():
-        raise InputError(f"Maps must have the shape (N, H, W) of the images, not {tuple(maps.shape)}.")
-    return maps[indices].to(question.images)

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from feint.cli.memory import memory_kept
 from feint.core.batch import Batch, as_pixels
 from feint.core.checkpoint import Checkpoint, learning_state, restore_learning
 from feint.core.modules import moved
-from feint.engine.evaluator import Objective
-from feint.engine.isolation import generator_states, restore_generators
+from feint.core.random import generator_states, restore_generators
+from feint.engine.evaluator import Evaluator, Objective
 from feint.errors import InputError
-from feint.search.aids import Surrogate
 
 Step = Callable[[Tensor, Tensor, float], None]
 """Learns from images and their classes, given the share of the fitting that is done."""
@@ -74,7 +72,6 @@ class Learner:
     memory: dict[str, Tensor] = field(default_factory=dict)
 
 
-@memory_kept()
 def fit(
     learner: Learner,
     pool: Pool,
@@ -90,7 +87,7 @@ def fit(
     """
     parts = learner.network, learner.optimiser, learner.memory
     order, first = torch.empty(0, dtype=torch.long), 0
-    if checkpoint is not None and (stored := checkpoint.take()) is not None:
+    if checkpoint is not None and (stored := checkpoint.read()) is not None:
         groups, notes = stored
         restore_learning(groups, *parts)
         learner.memory.update({name: value.to(device) for name, value in learner.memory.items()})
@@ -106,7 +103,7 @@ def fit(
         advance(1 / steps)
         if checkpoint is not None and (number + 1 == steps or checkpoint.is_due):
             loop = {"random": generator_states(device), "loop": {"order": order}}
-            checkpoint.put(learning_state(*parts) | loop, {"steps": number + 1})
+            checkpoint.write(learning_state(*parts) | loop, {"steps": number + 1})
 
 
 def augmented(images: Tensor) -> Tensor:
@@ -132,7 +129,7 @@ def descend(optimiser: torch.optim.Optimizer, rate: float, output: Tensor, ascen
     optimiser.step()
 
 
-def diverse_gradients(model: Surrogate, pairs: Tensor, objective: Objective, weight: float, width: float) -> Tensor:
+def diverse_gradients(model: Evaluator, pairs: Tensor, objective: Objective, weight: float, width: float) -> Tensor:
     """For two versions of each image, (2, N, C, H, W). The second also gains from logits unlike the first's."""
     first, _, gradient = model.gradients(pairs[0], objective, width)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from feint.core.batch import as_pixels
 from feint.core.modules import moved
 from feint.core.norms import L2, LINF, unit
-from feint.engine.isolation import seeded
+from feint.core.random import seeded
 from feint.errors import InputError
 from feint.generators.base import Generator, Purpose, activated, restore
 

@@ -1,24 +1,22 @@
-"""What would have to change: the path x - t f(x) grad f(x), and `feint.counterfactuals`."""
+"""What would have to change: the path x - t f(x) grad f(x)."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from feint.core.batch import Batch
-from feint.core.classifier import Model, as_classifier
 from feint.core.goal import Goal, margin
 from feint.core.norms import L2, usable
+from feint.core.result import Reported
 from feint.core.rows import per_row, pick, where_true
-from feint.explaining.batch import ExplainedBatch, Lens
+from feint.explaining.batch import ExplainedBatch
 
 SCANS, GROWTH, BISECTIONS = 24, 1.3, 10
 
 
 @dataclass(frozen=True)
-class Counterfactuals:
+class Counterfactuals(Reported):
     """f is the predicted class's lead over the target, over the root of 2. `step` is -f grad f."""
 
     images: Tensor
@@ -37,9 +35,9 @@ class Counterfactuals:
         return self.at(self.flip.nan_to_num(posinf=0))
 
 
-def transport(question: ExplainedBatch, targets: Tensor | None) -> Counterfactuals:
-    """`question` is about the predicted classes. Without `targets`, each image's is the runner-up."""
-    evaluator, images, classes = question.evaluator, question.images, question.classes
+def transport(explained: ExplainedBatch, targets: Tensor | None) -> Counterfactuals:
+    """`explained` is about the predicted classes. Without `targets`, each image's is the runner-up."""
+    evaluator, images, classes = explained.evaluator, explained.images, explained.classes
     goal = Goal.plain(classes)
     if targets is not None:
         evaluator.require_class(int(targets.max()))
@@ -61,14 +59,3 @@ def transport(question: ExplainedBatch, targets: Tensor | None) -> Counterfactua
         reached = margin(logits, Goal(aims[rows], True, goal.temperature[rows])) > evaluator.slack(logits)
         high[rows[reached]], low[rows[~reached]] = trial[rows[reached]], trial[rows[~reached]]
     return Counterfactuals(images, classes, aims, path.step, high)
-
-
-def counterfactuals(
-    model: Model, images: Any, targets: Any = None, *, device: str | torch.device | None = None
-) -> Counterfactuals:
-    """For each image, the change along the gradient that makes the model answer `targets`, or its runner-up."""
-    lens, parts = Lens(as_classifier(model, device)), []
-    for block in lens.blocks(images, targets):
-        with lens.on(Batch(block.images, block.indices)) as question:
-            parts.append([value.to(block.images.device) for value in vars(transport(question, block.labels)).values()])
-    return Counterfactuals(*map(torch.cat, zip(*parts, strict=True)))

@@ -1,6 +1,7 @@
 """Randomized smoothing (Cohen et al., 2019): a radius for the majority vote under Gaussian noise."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,15 +27,15 @@ class Smoothing:
         if not (0 < self.sigma < math.inf and self.samples >= 1 and 0 < self.confidence < 1):
             raise InputError("Smoothing needs a sigma above 0, at least 1 sample, and a confidence between 0 and 1.")
 
-    def certify(self, evaluator: Evaluator, images: Tensor, labels: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def certify(self, evaluator: Evaluator, images: Tensor, labels: Tensor, keys: Tensor, progress: Callable[[float], None]) -> tuple[Tensor, Tensor]:
         """The smoothed model's classes, with -1 where it abstains, and their l2 radii.
 
         A wrong class gets no radius, so no further samples are spent on it.
         """
-        answers = self._answers(evaluator, images, random.derive(keys, 0), GUESSES)
+        answers = self._answers(evaluator, images, random.derive(keys, 0), GUESSES, lambda _: None)
         guess, radius = _commonest(answers), images.new_zeros(len(images))
         if (right := guess == labels).any():
-            votes = self._answers(evaluator, images[right], random.derive(keys[right], 1), self.samples)
+            votes = self._answers(evaluator, images[right], random.derive(keys[right], 1), self.samples, lambda share: progress(share * len(images)))
             radius[right] = self.radius((votes == labels[right, None]).sum(1)).to(radius)
         is_sure = torch.where(right, radius > 0, self.leads_clearly(answers, guess))
         return torch.where(is_sure, guess, -1), radius
@@ -56,12 +57,13 @@ class Smoothing:
         share = betaincinv(counts.clip(min=1), self.samples - counts + 1, 1 - self.confidence) * (counts > 0)
         return torch.from_numpy(self.sigma * ndtri(share.clip(min=0.5))).float().to(votes.device)
 
-    def _answers(self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int) -> Tensor:
+    def _answers(self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int, progress: Callable[[float], None]) -> Tensor:
         answers = keys.new_empty(len(images), count)
         for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
             uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
             answers[:, draws] = evaluator.answers(noisy.flatten(0, 1)).view(len(images), -1)
+            progress(int(draws[-1]) / count)
         return answers
 
 

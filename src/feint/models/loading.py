@@ -1,8 +1,9 @@
-"""Every MODEL that the command line takes."""
+"""Every MODEL ."""
 
 import importlib.util
 import inspect
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -16,7 +17,8 @@ from feint import demo
 from feint.core.access import Access, checked_access, least
 from feint.core.classifier import Classifier, Precision, as_classifier, choose_device
 from feint.core.geometry import Geometry
-from feint.engine.isolation import set_mode
+from feint.core.modules import set_mode
+from feint.core.numbers import numbers
 from feint.errors import InputError, first_line
 from feint.models import hubs
 from feint.models.exported import Exported, load_exported
@@ -46,9 +48,10 @@ def load_model(
 
     `weights_key` chooses among several state dicts in `weights`.
     """
-    spec, device, size = str(spec), choose_device(device), None if size is None else _height_and_width(size)
+    spec, device, size = str(spec), choose_device(device), None if size is None else height_and_width(size)
     if weights is None and weights_key is not None:
         raise InputError("--weights-key chooses a state dict in a checkpoint; give that file with --weights.")
+    mean, std = (None if values is None else numbers(values, name) for name, values in (("mean", mean), ("std", std)))
     checkpoint = None if weights is None else WeightsFile(Path(weights), weights_key)
     try:
         with torch.random.fork_rng([]):
@@ -64,12 +67,30 @@ def load_model(
     except Exception as error:  # hubs and users' factories raise what they like
         raise InputError(f"{spec} could not be loaded: {type(error).__name__}: {first_line(error)}.") from error
 
+    found.spec = spec
+    found.hub = spec if spec.partition(":")[0] in hubs.REBUILDERS else found.hub
+    found.findings = found.findings + (checkpoint.findings if checkpoint else [])
+    return described(found, mean, std, size, class_names, precision, batch_size, access).to(device)
+
+
+def described(
+    found: Classifier,
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    size: int | tuple[int, int] | None,
+    class_names: Sequence[str] | None,
+    precision: Precision | None,
+    batch_size: int | None,
+    access: Access,
+) -> Classifier:
+    """The same network, with whatever is given in place of what came with it."""
     if (mean is not None or std is not None) and getattr(_file_model(found), "takes_levels", False):
-        raise InputError(f"{spec} takes uint8 levels and normalises them itself; leave out --mean and --std.")
+        raise InputError(f"{found.name} takes uint8 levels and normalises them itself; leave out --mean and --std.")
     if mean is None and std is None and found.mean is not None and found.std is not None:
         mean, std = found.mean.flatten().tolist(), found.std.flatten().tolist()
     geometry = found.geometry
     if size is not None:
+        size = height_and_width(size)
         geometry = Geometry(input_channels(found), size, size, geometry.interpolation if geometry else "bilinear")
     classifier = Classifier(
         found.model,
@@ -77,14 +98,13 @@ def load_model(
         std=std,
         class_names=found.class_names if class_names is None else class_names,
         geometry=geometry,
-        precision=precision,
+        precision=precision or found.precision,
         batch_size=batch_size or found.batch_size,
         access=least(access, found.named_access),
     )
-    classifier.most_access = found.most_access
-    classifier.hub = spec if spec.partition(":")[0] in hubs.REBUILDERS else found.hub
-    classifier.findings = found.findings + (checkpoint.findings if checkpoint else [])
-    return classifier.to(device)
+    for name in ("most_access", "spec", "hub", "findings"):
+        setattr(classifier, name, getattr(found, name))
+    return classifier
 
 
 def input_channels(classifier: Classifier) -> int | None:
@@ -103,12 +123,17 @@ def _file_model(classifier: Classifier) -> OnnxFunction | Exported | None:
     return model if isinstance(model, OnnxFunction | Exported) else None
 
 
-def _height_and_width(size: Any) -> tuple[int, int]:
+def height_and_width(size: Any) -> tuple[int, int]:
+    """From 224, (224, 160) or "224x160"."""
     with suppress(TypeError, ValueError):
+        if isinstance(size, str):
+            size = int(size) if size.isdecimal() else [*map(int, re.split("[x,]", size.lower()))]
         height, width = map(operator.index, size if isinstance(size, Iterable) else (size, size))
-        if min(height, width) > 0:
+        if 0 < min(height, width) <= max(height, width) < 10_000:
             return height, width
-    raise InputError(f"size must be a whole number above 0, or a pair (height, width) of them, not {size!r}.")
+    raise InputError(
+        f"size must be a whole number above 0 and below 10,000, or a pair of them as HEIGHTxWIDTH, not {size!r}."
+    )
 
 
 def _load(spec: str, weights: WeightsFile | None, size: hubs.Size, device: torch.device, access: Access) -> Classifier:

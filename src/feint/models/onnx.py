@@ -21,6 +21,7 @@ class OnnxFunction:
     """
 
     def __init__(self, path: Path, device: torch.device, labels_only: bool = False) -> None:
+        self._arguments = path, device, labels_only
         require_extra("onnx", "An .onnx model")
         import onnxruntime
 
@@ -44,6 +45,9 @@ class OnnxFunction:
         image = [None, None, None] if self._rank == 2 else [1, *sizes[1:]][-3:]
         self._channels_last, self.channels, self.geometry = declared_layout(image)
         self._outputs, self._labels_only = _roles(outputs, path), labels_only
+
+    def __reduce__(self) -> tuple[type, tuple[Path, torch.device, bool]]:
+        return OnnxFunction, self._arguments  # a session cannot be sent to a worker
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         if self.takes_levels:

@@ -12,7 +12,9 @@ from feint.models import hubs
 from feint.models.exported import load_exported
 from feint.models.networks import Blueprint, Network
 from feint.models.weights import WeightsFile
-from feint.training.export import CARD, FORMAT_VERSION, PROGRAM, WEIGHTS
+
+FORMAT_VERSION = 1
+CARD, WEIGHTS, PROGRAM = "model.json", "model.safetensors", "model.pt2"
 
 
 class _Version(BaseModel):

@@ -1,18 +1,21 @@
-"""The examples that the report of an audit or an attack shows."""
+"""The examples of an audit or an attack that are written as pictures."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from feint.comparing.bout import Part
 from feint.core.batch import Batch
+from feint.core.files import csv_text, write_whole
 from feint.core.result import Result, Status
 from feint.core.rows import where_true
-from feint.data.files import DataSet
+from feint.data.dataset import DataSet
+from feint.data.images import read_image, write_image
+from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
-from feint.explaining.batch import Lens
+from feint.explaining.batch import explaining
 from feint.explaining.methods import Explainer
 from feint.runs.pictures import magnified, overlay, save_picture
 from feint.runs.schema import Exhibit
@@ -21,35 +24,60 @@ EXHIBITS = 12
 
 
 class Gallery:
-    """The first example of each class, as sorted data would fill it with one; then the first others."""
+    """The report shows the first example of each class, as sorted data would fill it with one; then the first others.
 
-    def __init__(self) -> None:
+    With a folder to `save_in`, every 8-bit example is written there as it comes.
+    """
+
+    def __init__(self, data: DataSet, save_in: Path | None) -> None:
+        self._data, self._saved = data, save_in and save_in / "adversarial"
         self._examples: dict[int, Tensor] = {}
         self._first_of_class: dict[int, int] = {}
 
-    def wanted(self, part: Part) -> dict[int, Tensor]:
-        """The examples of the next part that may be shown, by index."""
-        result, classes, found = part.result, set(self._first_of_class), dict[int, Tensor]()
-        for row in where_true(result.has(Status.BROKEN)).tolist():
-            is_first = len(classes) < EXHIBITS and int(result.labels[row]) not in classes
-            if is_first or len(self._examples) + len(found) < EXHIBITS:
-                classes.add(int(result.labels[row]))
-                found[int(part.indices[row])] = result.adversarial[row].clone()
+    def take(self, indices: Sequence[int], part: Result) -> dict[int, Tensor]:
+        """From a fresh block, the examples that may be shown, by index."""
+        for row in where_true(part.grid_distance.isfinite()).tolist() if self._saved else ():
+            write_image(pixels := part.pixels[row].cpu(), path := self._path(indices[row]))
+            if not torch.equal(read_image(path, None, len(pixels)), pixels):  # the model was checked on exactly these
+                path.unlink()
+                raise OSError(f"{path} did not read back as it was written")
+        classes, found, labels = set(self._first_of_class), dict[int, Tensor](), part.labels.tolist()
+        for row in (row for row, status in enumerate(part.status) if status is Status.BROKEN):
+            if (len(classes) < EXHIBITS and labels[row] not in classes) or len(self._examples) + len(found) < EXHIBITS:
+                classes.add(labels[row])
+                found[indices[row]] = part.adversarial[row].to("cpu", copy=True)
         return found
 
-    def keep(self, part: Part, examples: dict[int, Tensor]) -> None:
-        labels = dict(zip(part.indices.tolist(), part.result.labels.tolist(), strict=True))
+    def keep(self, indices: Sequence[int], part: Result, examples: dict[int, Tensor]) -> None:
         for index in sorted(examples):
             self._examples[index] = examples[index]
-            self._first_of_class.setdefault(labels[index], index)
+            self._first_of_class.setdefault(int(part.labels[indices.index(index)]), index)
 
-    def draw(self, folder: Path, data: DataSet, result: Result, lens: Lens | None) -> list[Exhibit]:
+    def list_saved(self, result: Result) -> int | None:
+        """Writes the table that makes the saved examples a DATA, and returns their number."""
+        if self._saved is None:
+            return None
+        rows = where_true(result.grid_distance.isfinite()).tolist()
+        labels = {self._path(self._data.indices[row]).name: int(result.labels[row]) for row in rows}
+        for path in self._saved.glob("*.png"):  # from a block that was done again after a stop
+            if path.name not in labels:
+                path.unlink()
+        if labels:
+            write_whole(self._saved / "labels.csv", csv_text([("filename", "label"), *labels.items()]))
+        return len(labels)
+
+    def _path(self, index: int) -> Path:
+        assert self._saved is not None
+        return self._saved / f"{self._data.file_stem(index)}.png"
+
+    def draw(self, folder: Path, result: Result, with_maps: bool, seed: int) -> list[Exhibit]:
+        data = self._data
         indices = sorted([*dict.fromkeys([*self._first_of_class.values(), *self._examples])][:EXHIBITS])
         if not indices:
             return []
-        images, examples = data.pixels(indices), torch.stack([self._examples[index] for index in indices])
+        images, examples = data.pixels(indices).cpu(), torch.stack([self._examples[index] for index in indices])
         both = Batch(torch.cat([images, examples]), torch.tensor(2 * indices))
-        method, overlays = _explained(lens, both) if lens is not None else ("", [])
+        method, overlays = _explained(data, both, seed) if with_maps else ("", [])
         exhibits = []
         for place, index in enumerate(indices):
             perturbation, magnification = magnified(examples[place] - images[place])
@@ -73,9 +101,12 @@ class Gallery:
         return exhibits
 
 
-def _explained(lens: Lens, batch: Batch) -> tuple[str, list[Tensor]]:
+def _explained(data: DataSet, batch: Batch, seed: int) -> tuple[str, list[Tensor]]:
     """Maps for the predicted classes; none if the model cannot be explained, which must not cost the audit."""
-    with suppress(InputError, RuntimeError), lens.on(batch) as question:
-        method = Explainer().resolved(question.evaluator)
-        return method, list(map(overlay, batch.images, question.maps(Explainer(method))))
+    with suppress(InputError, RuntimeError):
+        evaluator = Evaluator(data.classifier, batch.images, seed=seed, judges=False)
+        with explaining(evaluator, batch, None, seed) as explained:
+            method = Explainer().resolved(evaluator)
+            if (maps := explained.maps(Explainer(method))).flatten(1).any(1).all():
+                return method, list(map(overlay, batch.images, maps))
     return "", []

@@ -1,11 +1,12 @@
 """The pictures in an output folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from feint.core.batch import to_levels
 from feint.data.images import write_image
 from feint.runs.schema import Strip
 
@@ -14,7 +15,7 @@ LARGEST_SIDE = 320
 
 def save_picture(pixels: Tensor, path: Path, side: int | None = LARGEST_SIDE) -> None:
     """From floats (C, H, W) in [0, 1]."""
-    write_image((pixels[: 3 if len(pixels) >= 3 else 1] * 255).round().clamp(0, 255).byte(), path, side)
+    write_image(to_levels(pixels[: 3 if len(pixels) >= 3 else 1]), path, side)
 
 
 def magnified(perturbation: Tensor) -> tuple[Tensor, float]:
@@ -34,12 +35,13 @@ def overlay(image: Tensor, attribution: Tensor) -> Tensor:
     return colours.lerp(image.float().cpu().mean(0), 0.55 - 0.35 * heat)
 
 
-def add_strip(
-    folder: Path, gallery: list[Strip], caption: str, pictures: Mapping[str, Tensor], prefix: str = "row"
-) -> None:
-    strip = Strip(
-        caption=caption, pictures=[(name, f"{prefix}-{len(gallery)}-{n}.png") for n, name in enumerate(pictures)]
-    )
-    for name, file in strip.pictures:
-        save_picture(pictures[name], folder / "gallery" / file)
-    gallery.append(strip)
+def save_strips(folder: Path, strips: Iterable[tuple[str, Mapping[str, Tensor]]], prefix: str = "row") -> list[Strip]:
+    """From pairs of a caption and pictures by name."""
+    saved: list[Strip] = []
+    for row, (caption, pictures) in enumerate(strips):
+        saved.append(
+            Strip(caption=caption, pictures=[(name, f"{prefix}-{row}-{n}.png") for n, name in enumerate(pictures)])
+        )
+        for name, file in saved[-1].pictures:
+            save_picture(pictures[name], folder / "gallery" / file)
+    return saved

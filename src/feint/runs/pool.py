@@ -1,170 +1,203 @@
-"""Workers on Ray, each with its own copy of the models and its own view of the data."""
+"""Worker processes, on this machine or on a Ray cluster. Each makes its own runner."""
 
 import math
+import multiprocessing
 import os
 import re
-import secrets
+import signal
 import socket
+import sys
+import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+import cloudpickle
 import torch
-from torch import Tensor
 
-from feint.cli.site import Order, Pairing, Site
-from feint.comparing.bout import Part
 from feint.core.extras import require_extra
 from feint.errors import InputError, first_line
-from feint.io.journal import answers_alike
-from feint.runs.schema import Recipe
 
-MOST_DEATHS = 4  # on one block, or while starting
+MOST_DEATHS = 4  # on one task, or while starting
 SECONDS_WITHOUT_A_WORKER = 600
-TOKEN = secrets.token_hex()  # for a local cluster; without one, Ray writes its own to the home folder
 SAME_FILES = "every machine needs this release of feint, and the same MODEL and DATA at the same paths"
+Call = Callable[..., futures.Future]
+"""Runs a method of `_Worker`, given by name, in one worker."""
 
 
-class Hand:
-    """Lives in a worker process."""
+class _Worker:
+    """What goes in and out is pickled by feint itself, so that a class from a notebook or a script can travel."""
 
-    def prepare(self, order: Order, recipe: Recipe, folder: Path, threads: int) -> None:
+    def start(self, make: bytes, folder: Path, threads: int, device: str | None) -> None:
         torch.set_num_threads(threads)
         try:
             os.chdir(folder)
-            self.site = Site(order)
-        except (InputError, OSError) as error:
+            self.runner = cloudpickle.loads(make)(device)
+        except (InputError, OSError, ImportError) as error:
             raise InputError(f"A worker could not start ({first_line(error)}); {SAME_FILES}.") from error
-        if self.site.recipe != recipe:
-            raise InputError(f"A worker found another model, data set or release; {SAME_FILES}.")
 
-    def work(self, pairing: Pairing, indices: Sequence[int], logits: Tensor, rounding: float) -> Part:
-        bout, _ = self.site.prepared(pairing)
-        if not answers_alike(bout.worker.evaluator, logits, rounding):
-            raise InputError(f"A worker's model gives other scores; {SAME_FILES}.")
-        return next(self.site.parts(pairing, indices, len(indices)))
+    def work(self, task: bytes) -> bytes:
+        return cloudpickle.dumps(self.runner.work(*cloudpickle.loads(task)))
 
 
-class Crew:
-    """By default a worker per GPU, or else per machine. One that dies is replaced, and its block done again."""
+_LOCAL_WORKER = _Worker()
 
-    def __init__(self, ray: Any, site: Site) -> None:
-        self._ray, self._site, request = ray, site, site.order.request
-        cores = [
-            int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
-        ]
-        if not cores:
-            raise InputError("The Ray cluster has no machine with CPUs to work on.")
-        gpus = int(ray.cluster_resources().get("GPU", 0)) * (request.device in ("auto", "cuda"))
-        self.size, self.on_gpu = request.workers or gpus or len(cores), gpus > 0
-        self._threads = max(1, min(sum(cores) // self.size, *cores))
-        share = 1 / math.ceil(self.size / gpus) if gpus else 0
-        self._kind = ray.remote(num_cpus=self._threads, num_gpus=share, scheduling_strategy="SPREAD")(Hand)
-        self._idle: list[Any] = []
-        self._busy: dict[Any, tuple[Any, int | None]] = {}  # by call: the worker, and its block unless it is starting
+
+def _call_locally(method: str, *arguments: Any) -> Any:
+    return getattr(_LOCAL_WORKER, method)(*arguments)
+
+
+def _live_until(lifeline: Any) -> None:
+    """The worker ends when its parent closes the other end of the pipe, or dies."""
+
+    def wait() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv()
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
+
+
+class WorkerPool(ExitStack):
+    """`make(device)` gives a worker's runner. A worker that dies is replaced, and its task is done again."""
+
+    def __init__(
+        self, make: Callable[[str | None], Any], workers: int | None, address: str | None, device: str | None
+    ) -> None:
+        super().__init__()
+        self._make, self._workers, self._address, self._device = _pickled(make), workers, address, device
+        self._idle: list[tuple[int, Call]] = []
+        self._busy: dict[futures.Future, tuple[int, Call, int | None]] = {}  # the worker, and its task unless it starts
         self._failed_starts = 0
-        for _ in range(self.size):
-            self._hire()
 
-    def parts(self, pairing: Pairing, indices: Sequence[int], size: int) -> Iterator[Part]:
-        """In order. Workers get only so far ahead of the slowest block, which bounds what is held and can be lost."""
-        blocks = [indices[start : start + size] for start in range(0, len(indices), size)]
-        waiting, deaths, done = deque(range(len(blocks))), [0] * len(blocks), dict[int, Part]()
-        evaluator = self._site.prepared(pairing)[0].worker.evaluator
-        for due in range(len(blocks)):
+    def __enter__(self) -> "WorkerPool":
+        with ExitStack() as unless_started:
+            unless_started.push(self)
+            self._new_worker = self._on_this_machine() if self._address is None else self._on_ray(self._address)
+            for number in range(self.size):
+                self._hire(number)
+            unless_started.pop_all()
+        return self
+
+    def map(self, tasks: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """`runner.work(*task)` in order. Workers get only so far ahead of the slowest task, which bounds what is held."""
+        waiting, deaths, done = deque(range(len(tasks))), [0] * len(tasks), dict[int, bytes]()
+        for due in range(len(tasks)):
             while due not in done:
                 while self._idle and waiting and waiting[0] < due + 3 * self.size:
-                    hand, number = self._idle.pop(), waiting.popleft()
-                    call = hand.work.remote(pairing, blocks[number], evaluator.reference.cpu(), evaluator.rounding)
-                    self._busy[call] = hand, number
-                finished, part = self._next_event()
-                if finished is not None and part is not None:
-                    done[finished] = part
+                    (number, call), task = self._idle.pop(), waiting.popleft()
+                    self._busy[call("work", cloudpickle.dumps(tasks[task]))] = number, call, task
+                finished, answer = self._next_event()
+                if finished is not None and answer is not None:
+                    done[finished] = answer
                 elif finished is not None:
                     deaths[finished] += 1
                     waiting = deque(sorted([finished, *waiting]))
                 if max(self._failed_starts, *deaths) >= MOST_DEATHS:
                     raise OSError("Workers keep dying, perhaps for lack of memory; try fewer, or a lower --batch-size.")
-            yield done.pop(due)
+            yield cloudpickle.loads(done.pop(due))
 
-    def _hire(self) -> None:
-        hand, site = self._kind.remote(), self._site
-        self._busy[hand.prepare.remote(site.order, site.recipe, Path.cwd(), self._threads)] = hand, None
+    def _hire(self, number: int) -> None:
+        call, device = self._new_worker(number)
+        self._busy[call("start", self._make, Path.cwd(), self._threads, device)] = number, call, None
 
-    def _next_event(self) -> tuple[int | None, Part | None]:
-        """A block and its part, which is None if the worker died. Without a block, it is about a start."""
-        ray, is_working = self._ray, any(number is not None for _, number in self._busy.values())
-        ready, _ = ray.wait(list(self._busy), timeout=None if is_working else SECONDS_WITHOUT_A_WORKER)
+    def _next_event(self) -> tuple[int | None, bytes | None]:
+        """A task and its answer, which is None if the worker died. Without a task, it is about a start."""
+        is_working = any(task is not None for *_, task in self._busy.values())
+        ready, _ = futures.wait(self._busy, None if is_working else SECONDS_WITHOUT_A_WORKER, futures.FIRST_COMPLETED)
         if not ready:
-            raise OSError(f"Ray has had no room for a worker for {SECONDS_WITHOUT_A_WORKER} seconds.")
-        hand, number = self._busy.pop(ready[0])
+            raise OSError(f"No worker has started within {SECONDS_WITHOUT_A_WORKER} seconds.")
+        number, call, task = self._busy.pop(future := ready.pop())
+        if (error := future.exception()) is None:
+            self._failed_starts *= task is not None
+            self._idle.append((number, call))
+            return task, future.result()
+        if hasattr(error, "cause") and isinstance(error.cause, InputError):  # Ray wraps what a task raises
+            raise error.cause from None
+        if hasattr(error, "cause") or not isinstance(error, self._death):
+            raise error
+        self._failed_starts += task is None
+        self._hire(number)
+        return task, None
+
+    def _on_this_machine(self) -> Callable[[int], tuple[Call, str | None]]:
+        self.size, self._death = self._workers or 1, futures.BrokenExecutor
+        self._threads = max(1, torch.get_num_threads() // self.size)
+        gpus = torch.cuda.device_count() * (self._device in ("auto", "cuda"))
+        self.on_gpu, context = gpus > 0 or str(self._device).startswith("cuda"), multiprocessing.get_context("spawn")
+
+        def new_worker(number: int) -> tuple[Call, str | None]:
+            theirs, ours = context.Pipe(duplex=False)
+            # One pool for each, or a single death would break them all.
+            executor = futures.ProcessPoolExecutor(1, context, _live_until, (theirs,))
+            self.callback(executor.shutdown, cancel_futures=True)
+            self.callback(ours.close)
+
+            def call(*arguments: Any) -> futures.Future:
+                try:
+                    with patch.dict(sys.modules, __main__=ModuleType("__main__")):  # or it would run the user's script
+                        return executor.submit(_call_locally, *arguments)
+                except futures.BrokenExecutor as error:  # it died while it was idle
+                    (future := futures.Future[Any]()).set_exception(error)
+                    return future
+
+            return call, f"cuda:{number % gpus}" if gpus else None
+
+        return new_worker
+
+    def _on_ray(self, address: str) -> Callable[[int], tuple[Call, str | None]]:
+        """By default a worker per GPU, or else per machine."""
+        require_extra("ray", "--ray-address")
+        import ray
+
+        if address == "local" or str(self._device).startswith("cuda:"):
+            raise InputError(
+                "--ray-address joins a running cluster, which gives each worker its GPU; for this machine alone, use --workers."
+            )
         try:
-            part = ray.get(ready[0])
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError):
-                raise error.cause from None
-            raise
-        except ray.exceptions.RayError:  # its process or its machine is gone, and perhaps the result with it
-            ray.kill(hand)
-            self._failed_starts += number is None
-            self._hire()
-            return number, None
-        if number is None:
-            self._failed_starts = 0
-        self._idle.append(hand)
-        return number, part
-
-
-@contextmanager
-def crew_for(site: Site) -> Iterator[Crew | None]:
-    """None if the work stays in this process."""
-    request = site.order.request
-    if request.ray_address is None and (request.workers or 1) == 1:
-        yield None
-        return
-    require_extra("ray", "Working with --workers or --ray-address")
-    if request.device.startswith("cuda:"):
-        raise InputError("Ray gives each worker its GPU; use --device cuda, and CUDA_VISIBLE_DEVICES to choose them.")
-    with _connected(request.ray_address, request.workers or 1) as ray:
-        yield Crew(ray, site)
-
-
-@contextmanager
-def own_cluster_settings() -> Iterator[None]:
-    """For starting Ray on this machine alone: on loopback, and without its dashboard process.
-
-    That process is started even when the dashboard and usage reports are off, and asks the cloud
-    providers' metadata addresses where it is. Ray has no option against it, nor one for loopback on Linux.
-    """
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    settings["RAY_AUTH_TOKEN"] = TOKEN
-    with (
-        patch.dict(os.environ, settings),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.services.start_api_server", return_value=(None, None)),
-    ):
-        yield
-
-
-@contextmanager
-def _connected(address: str | None, workers: int) -> Iterator[Any]:
-    import ray
-
-    is_local = address in (None, "local")
-    own = {"num_cpus": max(workers, torch.get_num_threads()), "include_dashboard": False} if is_local else {}
-    with own_cluster_settings() if is_local else nullcontext():
-        try:
-            if not is_local and (match := re.fullmatch(r"([\w.-]+):(\d+)", address or "")):
+            if match := re.fullmatch(r"([\w.-]+):(\d+)", address):
                 # Ray itself would try for a quarter of an hour. It reads localhost as this machine's outer address.
                 host = ray.util.get_node_ip_address() if match[1] in ("localhost", "127.0.0.1") else match[1]
                 socket.create_connection((host, int(match[2])), timeout=10).close()
-            ray.init(address or "local", logging_level="error", **own)
+            if not ray.is_initialized():
+                ray.init(address, logging_level="error")
+                self.callback(ray.shutdown)
         except (OSError, ValueError, ray.exceptions.RayError) as error:
-            raise InputError(f"Ray cannot be reached at {address or 'this machine'}: {first_line(error)}.") from error
-        try:
-            yield ray
-        finally:
-            ray.shutdown()
+            raise InputError(f"Ray cannot be reached at {address}: {first_line(error)}.") from error
+        if not (
+            cores := [
+                int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
+            ]
+        ):
+            raise InputError("The Ray cluster has no machine with CPUs to work on.")
+        gpus = int(ray.cluster_resources().get("GPU", 0)) * (self._device in ("auto", "cuda"))
+        self.size, self.on_gpu, self._death = self._workers or gpus or len(cores), gpus > 0, ray.exceptions.RayError
+        self._threads, share = (
+            max(1, min(sum(cores) // self.size, *cores)),
+            1 / math.ceil(self.size / gpus) if gpus else 0,
+        )
+        kind = ray.remote(num_cpus=self._threads, num_gpus=share, scheduling_strategy="SPREAD")(_Worker)
+
+        def new_worker(number: int) -> tuple[Call, str | None]:
+            actor = kind.remote()
+            return lambda method, *arguments: getattr(actor, method).remote(*arguments).future(), None
+
+        return new_worker
+
+
+def _pickled(value: Any) -> bytes:
+    for name, module in list(sys.modules.items()):
+        if name.startswith("feint_user_"):  # a model's file cannot be imported by that name elsewhere
+            cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:  # objects refuse in many ways
+        raise InputError(
+            f"The model or the data cannot be sent to workers ({first_line(error)}); give MODEL and DATA by name."
+        ) from error

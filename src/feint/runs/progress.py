@@ -1,38 +1,61 @@
-"""The progress bar."""
+"""The progress bar: live in a terminal or a notebook, and plain lines in a log."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+import sys
+import time
+from contextlib import ExitStack
+from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, ProgressColumn, Task, TimeElapsedColumn
-from rich.text import Text
-
-from feint.engine.evaluator import Evaluator
+SECONDS_BEFORE_SHOWING, SECONDS_BETWEEN_FRAMES, SECONDS_BETWEEN_LINES = 1.0, 0.2, 10.0
 
 
-class _Passes(ProgressColumn):
-    """Images finish a block at a time, so this is what moves in between."""
+class Progress(ExitStack):
+    """It stays hidden, and imports nothing, for work that ends at once."""
 
-    def __init__(self, evaluator: Evaluator | None) -> None:
+    def __init__(self, name: str, total: float, shown: bool) -> None:
         super().__init__()
-        self.evaluator = evaluator
+        self._name, self._total, self._done, self._position = name, total, 0.0, 0.0
+        self._start = time.monotonic()
+        self._due = self._start + SECONDS_BEFORE_SHOWING if shown else float("inf")
+        self._bar: Any = None
+        self._display: Any = None
 
-    def render(self, task: Task) -> Text:
-        return Text(f"{self.evaluator.passes.total:,} passes" if self.evaluator else "")
+    def advance(self, amount: float) -> None:
+        self._done += amount
+        self.ahead(0)
 
+    def ahead(self, amount: float) -> None:
+        """So much is done beyond the last `advance`."""
+        self._position = max(self._position, self._done + amount)
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._draw(now - self._start)
 
-@contextmanager
-def advancing(name: str, total: int = 1, *extra: ProgressColumn) -> Iterator[Callable[[float], None]]:
-    """A bar, and the function that moves it on."""
-    console, columns = Console(stderr=True), (*Progress.get_default_columns(), TimeElapsedColumn(), *extra)
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as bar:
-        yield partial(bar.advance, bar.add_task(name, total=total))
+    def _draw(self, seconds: float) -> float:
+        """Returns the time until the next drawing."""
+        from rich import progress
+        from rich.console import Console
 
+        if self._bar is None:
+            columns = (
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.TaskProgressColumn(),
+            )
+            self._bar = progress.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+            self._bar.add_task(self._name, total=self._total)
+        bar, console = self._bar, self._bar.console
+        bar.update(bar.task_ids[0], completed=self._position, description=f"{self._name}, {seconds:,.0f} s")
+        if console.is_jupyter:  # Rich's live display would need ipywidgets
+            from IPython import display
 
-def counting(
-    name: str, images: int, evaluator: Evaluator | None = None
-) -> AbstractContextManager[Callable[[float], None]]:
-    return advancing(name, images, MofNCompleteColumn(), _Passes(evaluator))
+            if self._display is None:
+                self._display = display.display(bar.get_renderable(), display_id=True)
+                self.callback(self._display.update, display.HTML(""))
+            self._display.update(bar.get_renderable())
+        elif console.is_terminal:
+            bar.refresh() if bar.live.is_started else self.enter_context(bar)
+        else:
+            print(
+                f"{self._name}: {self._position / self._total:.0%} after {seconds:,.0f} s", file=sys.stderr, flush=True
+            )
+            return min(SECONDS_BETWEEN_LINES, seconds)
+        return SECONDS_BETWEEN_FRAMES

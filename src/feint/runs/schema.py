@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
 from feint.core.access import Access
-from feint.core.findings import Finding
+from feint.core.findings import Finding, Unjudged
 from feint.core.result import UNJUDGED, Stage
 from feint.data.limits import read_text
 from feint.errors import InputError, first_line
@@ -79,11 +79,6 @@ class ClassScore(BaseModel):
     robust: int
 
 
-class Unjudged(BaseModel):
-    name: str
-    cause: str
-
-
 class Exhibit(BaseModel):
     """Its pictures are gallery/INDEX-original.png, -perturbation.png and -adversarial.png.
 
@@ -116,6 +111,19 @@ class Stored(RunFile):
     conclusive: bool | None = None
     fail_under: float | None = None
     outcome: Outcome | None = None  # None if the result is conclusive and there was no gate
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether so many images could not be judged that the run counts as failed."""
+        return any(finding.inconclusive and finding.code == "unjudged-images" for finding in self.warnings)
+
+    def concluded(self, fail_under: float | None, accuracy: float = 0, unjudged: float = 0) -> Self:
+        """With its outcome. A stronger search could only lower `accuracy`, so a gate may fail on any result."""
+        conclusive = not any(finding.inconclusive for finding in self.warnings)
+        outcome = None if conclusive else "INCONCLUSIVE"
+        if fail_under is not None and (conclusive or accuracy + unjudged < fail_under):
+            outcome = "FAILED" if accuracy < fail_under else "PASSED"
+        return self.model_copy(update={"conclusive": conclusive, "fail_under": fail_under, "outcome": outcome})
 
 
 class StoredResult(Stored):

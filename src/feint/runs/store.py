@@ -1,73 +1,185 @@
-"""A run's output folder. It belongs to one recipe, and files appear in it whole or not at all."""
+"""A run's output folder. It belongs to one run at a time, and a finished result gives way only to a whole new one."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
-from functools import partial
+import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from filelock import FileLock, Timeout
 from pydantic import ValidationError
+from torch import Tensor
 
-from feint.core.checkpoint import Checkpoint
-from feint.core.classifier import Classifier
-from feint.core.digests import digest
-from feint.core.files import write_whole
-from feint.errors import InputError
-from feint.runs.schema import Recipe, RunFile
+from feint.core.checkpoint import CHECKPOINT, Checkpoint
+from feint.core.files import digest, write_whole
+from feint.engine.signature import are_alike
+from feint.errors import InputError, first_line
+from feint.explaining.methods import METHODS
+from feint.runs.config import Config
+from feint.runs.schema import Recipe, RunFile, read_result
 
-
-def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def defused(cell: object) -> object:
-        return "'" + cell if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell
-
-    text = io.StringIO()
-    csv.writer(text).writerows(map(defused, row) for row in rows)
-    return text.getvalue()
-
-
-def model_fingerprint(classifier: Classifier, spec: str) -> str:
-    """Covers the weights, the preprocessing and, for file.py:factory and .onnx, the file itself."""
-    source = Path(spec if spec.lower().endswith(".onnx") else spec.rpartition(":")[0])
-    tensors = classifier.mean, classifier.std, *classifier.state_dict().values()
-    return digest(
-        repr((classifier.geometry, classifier.class_names)).encode(),
-        source.read_bytes() if source.suffix.lower() in (".py", ".onnx") else b"",
-        *(tensor for tensor in tensors if isinstance(tensor, torch.Tensor) and not tensor.is_quantized),
-    )
-
-
-def default_folder(recipe: Recipe) -> Path:
-    return Path(f"feint-{recipe.command}-{digest(recipe.model_dump_json().encode())[:8]}")
+RESULT, RUN, PROGRESS, REPLACEMENT, LOCK = "result.json", "run.json", "progress", ".replacement", ".lock"
+OWN_FILES = (
+    *(RESULT, RUN, PROGRESS, CHECKPOINT, "report.html", "images.csv", "gallery", "adversarial", "unfooled"),
+    *(
+        "comparison.csv",
+        "comparison.md",
+        "transfer.csv",
+        "counterfactuals",
+        *METHODS,
+        *(f"{name}.npy" for name in METHODS),
+    ),
+    *(
+        "perturbation.png",
+        "perturbation.safetensors",
+        "generator.safetensors",
+        "model.json",
+        "model.safetensors",
+        "model.pt2",
+    ),
+)
 
 
-def checkpoint(folder: Path, recipe: Recipe, name: str) -> Checkpoint:
-    """For unfinished work. The folder is claimed at the first write, so input that fails at once leaves none behind."""
-    identity = digest(recipe.model_dump_json(exclude={"model", "data"}).encode())
-    return Checkpoint(folder / name, identity, partial(claim, folder, recipe))
+@dataclass(frozen=True)
+class Store:
+    """The run writes to `folder`, which lies inside `target` for as long as that holds the result to replace."""
+
+    recipe: Recipe
+    target: Path
+    folder: Path
+    overwrite: bool
+
+    @classmethod
+    def locate(cls, config: Config, recipe: Recipe) -> "Store":
+        """Without a name for the folder, the first one named after the run that holds no finished result."""
+        stem = f"feint-{recipe.command}-{_identity(recipe)[:8]}"
+        names = (Path(f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+        target = (
+            config.out
+            if isinstance(config.out, Path)
+            else next(n for n in names if config.overwrite or not _is_finished(n))
+        )
+        return cls(recipe, target, target / REPLACEMENT if _is_finished(target) else target, config.overwrite)
+
+    @contextmanager
+    def claimed(self) -> Iterator["Store"]:
+        """A run that fails before it has stored any work leaves nothing behind."""
+        if self.target.exists() and not self.target.is_dir():
+            raise InputError(f"{self.target} is a file; --out names a folder.")
+        is_new, lock = not self.target.exists(), FileLock(self.target / LOCK, timeout=0)
+        try:
+            self.target.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {self.target}; wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"{self.target} cannot be written to ({error.strerror or first_line(error)}); choose another --out."
+            ) from error
+        try:
+            self._make_room()
+            try:
+                yield self
+            except BaseException:
+                self._remove_if_unused()
+                raise
+        finally:
+            with suppress(OSError):
+                (self.target / LOCK).unlink()
+            lock.release()
+            with suppress(OSError):  # only an empty folder goes
+                self.target.rmdir() if is_new else None
+
+    def checkpoint(self, name: str = CHECKPOINT) -> Checkpoint:
+        return Checkpoint(self.folder / name, _identity(self.recipe))
+
+    def require_same_model(self, signature: Tensor, number: int = 0) -> None:
+        """The recipe cannot see into a service, or into code that the model's file imports."""
+        checkpoint = self.checkpoint(f"{PROGRESS}/signature-{number}.safetensors")
+        if (stored := checkpoint.read()) is not None and are_alike(stored[0]["model"]["signature"], signature):
+            return
+        if stored is not None and not (self.overwrite and number == 0):
+            raise InputError(
+                f"{self.target} holds a different run: the model no longer gives the scores that it gave then; "
+                "choose another --out."
+            )
+        if stored is not None:
+            _remove(self.folder, keep=RUN)
+        checkpoint.write({"model": {"signature": signature}}, {})
+
+    def finish(self, can_go_on: bool) -> Path:
+        """Once the result is written. Returns the folder that holds it."""
+        if not can_go_on:
+            shutil.rmtree(self.folder / PROGRESS, ignore_errors=True)
+            (self.folder / CHECKPOINT).unlink(missing_ok=True)
+        if self.folder != self.target and _is_finished(self.folder):
+            _remove(self.target, keep=RUN)
+            _move_up(self.folder)
+        return self.folder if self.folder.exists() else self.target
+
+    def _make_room(self) -> None:
+        if (self.target / REPLACEMENT / RESULT).exists() and not (self.target / RESULT).exists():
+            _move_up(self.target / REPLACEMENT)  # a stop came between removing the old result and moving the new
+        if any(not path.name.startswith(".") for path in self.target.iterdir()):
+            if (theirs := _recipe(self.target)) is None:
+                raise InputError(f"{self.target} holds files that this run did not write; choose another --out.")
+            changed, remedy = _differences(self.recipe, theirs), "choose another --out"
+            remedy += ", or replace it with --overwrite" * (theirs.command == self.recipe.command)
+            if changed and not (self.overwrite and theirs.command == self.recipe.command):
+                raise InputError(f"{self.target} holds a different run (another {changed}); {remedy}.")
+            if _is_finished(self.target) and not (self.overwrite and self.folder != self.target):
+                raise InputError(f"{self.target} holds a finished result; {remedy}.")
+        self.folder.mkdir(exist_ok=True)
+        if (theirs := _recipe(self.folder)) is None or _differences(self.recipe, theirs):
+            _remove(self.folder)
+        elif not (self.folder / PROGRESS).exists():  # nothing is taken up, so no earlier picture may stay
+            _remove(self.folder, keep=RUN)
+        write_whole(self.folder / RUN, RunFile(recipe=self.recipe).model_dump_json(indent=2))
+
+    def _remove_if_unused(self) -> None:
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        if all(path.name in (RUN, LOCK) or path.name.startswith("signature-") for path in files):
+            _remove(self.folder)
+            if self.folder != self.target:
+                shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def check_free(folder: Path, recipe: Recipe) -> None:
-    """Refuse a folder that holds anything but this same run."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; --out names a folder.")
-    if not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir()):
-        return
-    try:
-        theirs = RunFile.model_validate_json((folder / "run.json").read_bytes()).recipe
-    except (FileNotFoundError, ValidationError) as error:
-        raise InputError(f"{folder} holds files that this run did not write; choose another --out.") from error
-    # The same files may be reached by another path.
-    changed = [name for name, value in recipe if value != getattr(theirs, name) and name not in ("model", "data")]
-    if changed or theirs.model.rpartition(":")[2] != recipe.model.rpartition(":")[2]:
-        what = ", ".join(name.removesuffix("_sha256").replace("_", " ") for name in changed) or "model"
-        raise InputError(f"{folder} holds a different run (another {what}); choose another --out.")
+def _identity(recipe: Recipe) -> str:
+    """The same files may be reached by another path."""
+    return digest(recipe.model_dump_json(exclude={"model", "data", "surrogates"}).encode())
 
 
-def claim(folder: Path, recipe: Recipe) -> None:
-    check_free(folder, recipe)
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "run.json").exists():
-        write_whole(folder / "run.json", RunFile(recipe=recipe).model_dump_json(indent=2))
+def _differences(ours: Recipe, theirs: Recipe) -> str:
+    changed = [
+        name for name, value in ours if value != getattr(theirs, name) and name not in ("model", "data", "surrogates")
+    ]
+    return ", ".join(name.removesuffix("_sha256").replace("_", " ") for name in changed)
+
+
+def _recipe(folder: Path) -> Recipe | None:
+    with suppress(FileNotFoundError, ValidationError):
+        return RunFile.model_validate_json((folder / RUN).read_bytes()).recipe
+    return None
+
+
+def _is_finished(folder: Path) -> bool:
+    """A run that could not judge its images is not, and may simply be given again."""
+    with suppress(InputError):
+        return not read_result(folder).is_unjudged
+    return (folder / RESULT).exists()
+
+
+def _remove(folder: Path, keep: str = "") -> None:
+    """What feint wrote, and nothing that the user has put there."""
+    for path in (folder / name for name in OWN_FILES if name != keep):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
+
+def _move_up(folder: Path) -> None:
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == RESULT):
+        shutil.rmtree(folder.parent / path.name, ignore_errors=True)
+        path.replace(folder.parent / path.name)
+    folder.rmdir()

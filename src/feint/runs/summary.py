@@ -4,15 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from typing import Any
+
 import torch
 
-from feint.core.result import Result, Status, wilson_interval
-from feint.runs.schema import ClassScore, CurvePoint, Unjudged
+from feint.core.findings import Unjudged
+from feint.core.result import UNJUDGED, Result, Status, median, wilson_interval
+from feint.data.dataset import DataSet
+from feint.runs.schema import ClassScore, CurvePoint
+from feint.runs.tables import Score
 
 CURVE_POINTS = 200
 
 
-def figures(result: Result, unjudged: list[Unjudged], class_name: Callable[[int], str]) -> dict[str, object]:
+def figures(result: Result, unjudged: list[Unjudged], class_name: Callable[[int], str]) -> dict[str, Any]:
     statuses = Counter(result.status)
     return {
         "images": len(result),
@@ -35,20 +40,18 @@ def figures(result: Result, unjudged: list[Unjudged], class_name: Callable[[int]
     }
 
 
-def table(
-    result: Result, indices: Sequence[int], names: Sequence[str], class_name: Callable[[int], str]
-) -> Iterator[list]:
+def table(result: Result, data: DataSet) -> Iterator[list]:
     """The rows of images.csv."""
 
     def named(classes: torch.Tensor) -> list[str]:
-        return [class_name(number) if number >= 0 else "" for number in classes.tolist()]
+        return [data.class_name(number) if number >= 0 else "" for number in classes.tolist()]
 
     def sizes(distances: torch.Tensor) -> list[object]:
         return [float(f"{value:.7g}") if math.isfinite(value) else None for value in distances.tolist()]
 
     columns: dict[str, Sequence[object]] = {
-        "index": indices,
-        "name": names,
+        "index": data.indices,
+        "name": list(map(data.name, data.indices)),
         "status": [status.value for status in result.status],
         "label": result.labels.tolist(),
         "label_name": named(result.labels),
@@ -89,3 +92,23 @@ def _classes(result: Result, class_name: Callable[[int], str]) -> Iterator[Class
         yield ClassScore(
             label=label, name=class_name(label), images=images[label], correct=correct[label], robust=robust[label]
         )
+
+
+def score(model: str, attack: str, result: Result) -> Score:
+    """One line of a comparison."""
+    attacked = result.correct & result.has(Status.BROKEN, Status.SURVIVED, *UNJUDGED)
+    broken, count = result.correct & result.has(Status.BROKEN), int(attacked.sum())
+    spent, times = result.queries[broken].unique(return_counts=True)
+    curve = [(queries, total / count) for queries, total in zip(spent.tolist(), times.cumsum(0).tolist(), strict=True)]
+    return Score(
+        model=model,
+        attack=attack,
+        clean_accuracy=result.clean_accuracy,
+        attacked=count,
+        success_rate=int(broken.sum()) / count if count else None,
+        median_distance=_finite(median(result.distance[broken]) if result.eps else result.median_distance),
+        median_queries=_finite(median(result.queries[broken])),
+        mean_passes=int((result.queries + result.gradients)[attacked].sum()) / count if count else None,
+        seconds=sum(stage.seconds for stage in result.stages),
+        curve=curve[: -1 : len(curve) // 200 + 1] + curve[-1:],
+    )

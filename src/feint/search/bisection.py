@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from feint.core.norms import L0
+from feint.core.norms import L0, within
 from feint.search.run import Run
-from feint.search.tracker import within
 
 
 def seek_smallest(parent: Run, trial: Callable[[Run, Tensor], None], tolerance: float = 0.02) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,6 +17,10 @@ from feint.engine.evaluator import EOT_SAMPLES, VOTES
 from feint.engine.model_info import BATCH_DEPENDENCE
 from feint.search.job import Job
 
+NOT_A_NUMBER = "the model returned NaN or infinity"
+NO_ANSWER = "the model raised an exception or gave no valid answer"
+UNMOVED = "the model's scores do not change with the image"
+NO_GRADIENT = "the gradient is zero or missing, so use the audit or an attack that needs only scores"
 NO_START = "no starting point with the wanted label was found"
 
 
@@ -35,22 +39,22 @@ def diagnosed(job: Job, classifier: Classifier, parts: Sequence[Result], allow_c
         *_of_the_model(seen, result.access == "gradients"),
     ]
     findings = [replace(finding, inconclusive=finding.inconclusive and count > 0) for finding in findings]
-    findings += of_unjudged(result.errors, seen.down)
+    findings += of_unjudged(result.errors, len(result), seen.down)
     if not seen.constant:
         labels = result.labels if seen.labelled else None
         findings += of_answers(result.clean_prediction, labels, seen.classes, allow_chance)
     return replace(result, warnings=findings)
 
 
-def of_unjudged(errors: Sequence[str], down: bool = False) -> Iterator[Finding]:
-    """From one entry per image. Errors spoil a figure once they move it by more than sampling does."""
+def of_unjudged(errors: Iterable[str], images: int, down: bool = False) -> Iterator[Finding]:
+    """Errors spoil a figure once they move it by more than sampling does."""
     causes = Counter(error.split(" (")[0] for error in errors if error)
     for cause, count in causes.items():
         yield Finding(
             "unjudged-images",
             f"{count} image{'s' * (count != 1)} could not be judged: {cause}.",
-            f"They have the status `{'no-start' if cause == NO_START else 'error'}` and do not count as robust.",
-            down or causes.total() >= math.sqrt(len(errors)),
+            "The result names them, and none counts as robust.",
+            down or causes.total() >= math.sqrt(images),
         )
 
 
@@ -108,16 +112,16 @@ def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
             "The attacks used margins, which ignore scale, or rescaled the logits first.",
         )
     if seen.blockers:
-        how = "from the first layer straight to the image" if seen.bridged else "through those calls"
+        how = "a linear map for all that precedes the first layer" if seen.linear_bpda else "the identity for that step"
         yield Finding(
             "blocked-gradient",
             f"A step in the model has no gradient ({seen.blockers}).",
-            f"Gradients were passed {how}; every example was checked on the real model.",
+            f"The search used BPDA, with {how}. Every example was checked on the real model.",
         )
     if seen.blind and not seen.constant:
         yield Finding(
             "no-gradient",
-            f"No gradient could be had for {seen.blind} of the images, even by passing it round the model's steps.",
+            f"No gradient could be had for {seen.blind} of the images, even by BPDA.",
             "They got thousands of queries instead, a weaker search; audit the bare network too.",
             True,
         )
@@ -137,7 +141,7 @@ def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
         yield Finding(
             "noisy-model",
             "The model gives different scores for the same image.",
-            f"Each step was averaged over {EOT_SAMPLES} draws, and each verdict is the vote of {VOTES} fresh ones.",
+            f"Each step used EOT with {EOT_SAMPLES} samples, and each verdict is the majority of {VOTES} fresh answers.",
         )
     if failures := seen.failures:
         yield Finding(

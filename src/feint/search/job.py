@@ -1,18 +1,21 @@
 """What is to be done: an attack, its threats and its stop rule."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import torch
+from torch import Tensor
 
 from feint.core.access import Access, least
-from feint.core.norms import Norm, get_norm
+from feint.core.classifier import Classifier
+from feint.core.norms import L0, Norm, get_norm
+from feint.core.numbers import numbers
 from feint.core.threat import Threat
+from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
-from feint.search.aids import Aids
 from feint.search.attack import Attack
+from feint.search.starting_points import StartingPoints
 from feint.search.tracker import Stop
 
 
@@ -29,14 +32,15 @@ class Job:
     seed: int = 0
     grid: bool = False
     others: tuple[type[Attack], ...] = ()
-    aids: Aids = dataclasses.field(default_factory=Aids)
+    surrogates: tuple[Evaluator, ...] = ()
+    starting_points: StartingPoints | None = None
 
     @classmethod
     def of(
         cls,
         attack: Attack,
         norm: str | Norm,
-        eps: float | Sequence[float] | None,
+        eps: Any,
         *,
         queries: int | None = None,
         stop: Stop | None = None,
@@ -44,14 +48,7 @@ class Job:
         grid: bool = False,
         others: Iterable[type[Attack]] = (),
     ) -> "Job":
-        try:
-            bounds = (
-                [None] if eps is None else sorted(set(torch.as_tensor(eps, dtype=torch.float64).flatten().tolist()))
-            )
-        except (TypeError, ValueError):
-            bounds = []
-        if not bounds:
-            raise InputError(f"eps must be a number or a list of numbers, not {eps!r}.")
+        bounds: list[float | None] = [None] if eps is None else [*sorted(set(numbers(eps, "eps")))]
         stop = stop or ("smallest" if eps is None else "first")
         if stop not in get_args(Stop):
             raise InputError(f"stop must be one of {', '.join(get_args(Stop))}, not {stop!r}.")
@@ -60,8 +57,11 @@ class Job:
         threats = tuple(Threat(get_norm(norm), bound, queries) for bound in bounds)
         return cls(attack, threats, stop, seed, grid, tuple(others))
 
-    def aided(self, aids: Aids) -> "Job":
-        return dataclasses.replace(self, aids=aids)
+    def evaluator(self, classifier: Classifier, sample: Tensor) -> Evaluator:
+        """For this job, on images like `sample`."""
+        norm = self.threats[0].norm
+        fine = min(filter(None, self.eps), default=0) < float(norm.size(torch.full_like(sample[:1], 1.99 / 255)))
+        return Evaluator(classifier, sample, seed=self.seed, fine=fine and norm is not L0, access=self.attack.sees)
 
     def require(self, targeted: bool, access: Access = "gradients") -> None:
         """Refuse what the attack cannot do."""

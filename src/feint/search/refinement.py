@@ -5,10 +5,9 @@ from torch import Tensor
 
 from feint.core.batch import from_levels
 from feint.core.goal import margin
-from feint.core.norms import L0, LINF, usable
+from feint.core.norms import L0, LINF, usable, within
 from feint.core.rows import choose, per_row
 from feint.search.run import Run
-from feint.search.tracker import within
 
 
 def tighten(run: Run, x: Tensor, tolerance: float = 2e-3) -> None:

@@ -1,21 +1,25 @@
-"""The books of one search: passes spent and the best point found, per image."""
+"""The state of the search on a block of images: the passes spent and the best example found, per image."""
 
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from feint.core.batch import ROUNDING
-from feint.core.goal import Goal, is_valid, margin
-from feint.core.norms import L0
+from feint.core.goal import Goal, is_valid, margin, temperature
+from feint.core.norms import L0, within
 from feint.core.rows import choose, occurrence, per_row, top_of_group, where_true
 from feint.core.threat import Threat
 from feint.engine.evaluator import Evaluator
 from feint.engine.retry import Again
-from feint.search.aids import Aids
+from feint.search.starting_points import StartingPoints
 
 Stop = Literal["first", "smallest", "strongest"]
 UNLIMITED = 2**30
+USUAL_QUERIES = 100  # for the progress bar, an image that has had so many is half done
 
 
 class Best:
@@ -49,25 +53,45 @@ class Tracker:
     `smallest` and `strongest`, points wait in `likely` and `doubtful` until the search ends.
     """
 
-    def __init__(
-        self, evaluator: Evaluator, images: Tensor, clean_logits: Tensor, goal: Goal, threat: Threat, stop: Stop
-    ) -> None:
-        self.evaluator, self.images, self.clean_logits = evaluator, images, clean_logits
-        self.goal, self.threat, self.stop = goal, threat, stop
-        self.slack = evaluator.slack(clean_logits)
-        self.checked, self.likely, self.doubtful = (Best(images, self.slack) for _ in range(3))
+    surrogates: tuple[Evaluator, ...] = ()
+    starting_points: StartingPoints | None = None
+    starts: Tensor | None = None
+    progress: Callable[[float], None] | None = None  # is told how many images are done, in fractions too
+
+    def __init__(self, evaluator: Evaluator, images: Tensor, clean_logits: Tensor, goal: Goal, keys: Tensor) -> None:
+        self.evaluator, self.images, self.goal, self.keys = evaluator, images, goal, keys
+        self.clean_logits, self.prediction = clean_logits, evaluator.prediction(clean_logits)
+        self.checked = Best(images, clean_logits[:, 0])
+        self.firm = torch.zeros_like(keys, dtype=torch.bool)
         # MPS cannot add into int64 by index before torch 2.9.
-        self.forward, self.backward, self.checks = (torch.zeros_like(goal.classes).int() for _ in range(3))
-        self.aids, self.starts = Aids(), images[:0]
-        self.prediction = evaluator.prediction(clean_logits)
-        self.done, self.firm, self.faulty, self.sighted, self.startless, self.moved = (
-            torch.zeros_like(self.slack, dtype=torch.bool) for _ in range(6)
-        )
+        self.queries, self.gradients, self.checks = (torch.zeros_like(keys, dtype=torch.int32) for _ in range(3))
+        self.stages, self.stage = [""], 0
+        self.stage_costs: dict[str, tuple[int, float]] = {}
+        self._reported_at = time.monotonic()
+
+    def begin(self, rows: Tensor, threat: Threat, stop: Stop) -> None:
+        """A search of these rows, which `close` ends. `forward` and `backward` count its passes alone."""
+        self.threat, self.stop, evaluator = threat, stop, self.evaluator
+        if evaluator.searches_other_logits and len(rows) > 0:  # progress is measured against the clean logits
+            logits = evaluator.scores(self.images[rows], precise=True)
+            self.clean_logits = self.clean_logits.index_put((rows,), logits.to(self.clean_logits))
+            self.charge(self.checks, rows, evaluator.eot_samples)
+            if not evaluator.info.noisy:
+                self.goal = replace(self.goal, temperature=temperature(self.clean_logits))
+        self.slack = evaluator.slack(self.clean_logits)
+        self.likely, self.doubtful = Best(self.images, self.slack), Best(self.images, self.slack)
+        self.forward, self.backward = torch.zeros_like(self.checks), torch.zeros_like(self.checks)
+        self.faulty, self.sighted, self.startless, self.moved = (torch.zeros_like(self.firm) for _ in range(4))
+        self.searched = torch.zeros_like(self.firm).index_fill(0, rows, True)
+        self.done = ~self.searched
         self.highest_margin = torch.full_like(self.slack, -torch.inf)
         self.lowest_margin = torch.full_like(self.slack, torch.inf)
-        self.stages = [""]
-        self.stage_costs: dict[str, tuple[int, float]] = {}
-        self.stage = 0
+
+    def report_progress(self) -> None:
+        if self.progress is not None and time.monotonic() > self._reported_at + 0.1:
+            spent, self._reported_at = self.queries + self.forward, time.monotonic()
+            shares = (spent / (spent + USUAL_QUERIES)).masked_fill(self.done, 1)
+            self.progress(float(shares.sum()))
 
     @property
     def distance(self) -> Tensor:
@@ -76,12 +100,12 @@ class Tracker:
 
     def finished(self, owners: Tensor, limit: Tensor | None) -> Tensor:
         """`limit` is, per row, the most queries that its image may have made in all."""
-        done = self.done[owners] | self.evaluator.patience.down
+        done = self.done[owners] | self.evaluator.down
         return done if limit is None else done | (self.forward[owners] > limit - self.evaluator.eot_samples)
 
     def admit(self, owners: Tensor, draws: int, limit: Tensor | None) -> Tensor:
         """The rows that may go through the model: their image is not done and can pay for them."""
-        live = ~self.done[owners] & (not self.evaluator.patience.down)
+        live = ~self.done[owners] & (not self.evaluator.down)
         if limit is None:
             return live
         spent = self.forward.index_add(0, owners, torch.ones_like(owners, dtype=torch.int32), alpha=draws)[owners]
@@ -116,7 +140,7 @@ class Tracker:
         if (valid := is_valid(logits)).all():
             return None
         faulty = owners[~valid]
-        if self.evaluator.patience.failures and self.threat.queries:  # there was no query left for a repeat
+        if self.evaluator.failures and self.threat.queries:  # there was no query left for a repeat
             faulty = faulty[self.forward[faulty] < self.threat.queries]
         self.faulty[faulty] = True
         return valid
@@ -193,7 +217,7 @@ class Tracker:
 
     def close(self) -> None:
         """Check the points that are still waiting."""
-        if self.evaluator.patience.down:
+        if self.evaluator.down:
             self.faulty |= ~self.done
         elif self.stop == "smallest":
             for waiting in (self.doubtful, self.likely):
@@ -201,9 +225,11 @@ class Tracker:
         elif self.stop == "strongest":
             self._check_last(self.likely, self.likely.held)
         if self.evaluator.info.noisy:  # a narrow win was picked from many tries, so it must win again
-            narrow = self.checked.held & ~self.firm
+            narrow = self.checked.held & ~self.firm & self.searched
             self.checked.merit[narrow] = -torch.inf
             self._check_last(self.checked, narrow)
+        self.queries += self.forward
+        self.gradients += self.backward
 
     def _check_last(self, source: Best, wanted: Tensor) -> None:
         if len(owners := where_true(wanted)) > 0:
@@ -225,8 +251,3 @@ class Tracker:
         flat = x.flatten(1)
         allowed = (flat.amin(1) >= -ROUNDING) & (flat.amax(1) <= 1 + ROUNDING)
         return allowed if self.threat.eps is None else allowed & within(size, self.threat.eps), size
-
-
-def within(size: Tensor, eps: Tensor | float) -> Tensor:
-    """`size <= eps`, but for the rounding of adding a perturbation to a pixel."""
-    return size <= eps * (1 + 4e-6) + 2e-7

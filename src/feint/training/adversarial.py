@@ -25,25 +25,25 @@ class Guarded(Objective):
         """Its steps, and their size as a share of eps."""
         raise NotImplementedError
 
-    def attack(self, course: TrainState) -> tuple[int, float]:
-        if "steps" not in course.memory:
+    def attack(self, state: TrainState) -> tuple[int, float]:
+        if "steps" not in state.memory:
             return self.first_attack()
-        return int(course.memory["steps"]), USUAL_REACH / int(course.memory["steps"])
+        return int(state.memory["steps"]), USUAL_REACH / int(state.memory["steps"])
 
-    def review(self, course: TrainState, epoch: int) -> Metrics:
-        move, weights = super().review(course, epoch), weights_of(course.classifier)
-        steps, step_size = self.attack(course)
-        best = max((earlier.attacked for earlier in course.history), default=0)
+    def review(self, state: TrainState, epoch: int) -> Metrics:
+        move, weights = super().review(state, epoch), weights_of(state.classifier)
+        steps, step_size = self.attack(state)
+        best = max((earlier.attacked for earlier in state.history), default=0)
         # An undefended model shows the gap too, so accuracy must also have fallen, or be next to nothing.
         is_suspect = epoch > 0 and steps < WATCHING_STEPS and move.attacked < max(0.05, 0.8 * best)
-        if is_suspect and (own := course.accuracy_under(steps, step_size)) - move.attacked > self.gap:
-            load_weights(course.classifier, {name: course.memory[f"sound.{name}"] for name in weights})
-            course.memory["steps"] = torch.tensor(more := max(4, 2 * steps))
+        if is_suspect and (own := state.accuracy_under(steps, step_size)) - move.attacked > self.gap:
+            load_weights(state.classifier, {name: state.memory[f"sound.{name}"] for name in weights})
+            state.memory["steps"] = torch.tensor(more := max(4, 2 * steps))
             cause = f"After epoch {epoch}, the attack trained on left {own:.0%} right but PGD-10 {move.attacked:.0%}."
             remedy = f"The weights went back to the last sound epoch, and any further ones used {more} steps."
-            course.findings.append(Finding("catastrophic-overfitting", cause, remedy))
+            state.findings.append(Finding("catastrophic-overfitting", cause, remedy))
             return move
-        course.memory |= {f"sound.{name}": value for name, value in weights.items()}
+        state.memory |= {f"sound.{name}": value for name, value in weights.items()}
         return move
 
 
@@ -65,9 +65,9 @@ class PGD(Iterated):
     clean: float = setting(0.0, "the weight of the clean loss", most=1)
     stretch: float = setting(1.0, "train at this multiple of eps; above 1 trades clean for robust accuracy")
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        perturbed = course.perturbed(x, away_from(y), *self.attack(course), eps=self.stretch * course.radius)
-        return mixed_loss(course, x, perturbed, y, self.clean)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        perturbed = state.perturbed(x, away_from(y), *self.attack(state), eps=self.stretch * state.radius)
+        return mixed_loss(state, x, perturbed, y, self.clean)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +81,8 @@ class Fast(Guarded):
     def first_attack(self) -> tuple[int, float]:
         return 1, self.step_size
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        return mixed_loss(course, x, course.perturbed(x, away_from(y), *self.attack(course)), y, 0)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        return mixed_loss(state, x, state.perturbed(x, away_from(y), *self.attack(state)), y, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,12 +93,12 @@ class TRADES(Iterated):
 
     beta: float = setting(6.0, "the weight of the divergence")
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        with course.evaluating() as view:
-            clean = view.scores(x)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        with state.evaluating() as evaluator:
+            clean = evaluator.scores(x)
         # The divergence has no slope at the image, and a start much closer than this is lost in bfloat16.
-        perturbed = course.perturbed(x, lambda z, rows: divergence(clean[rows], z), *self.attack(course), start=0.5)
-        first, second = course.forward(torch.cat([x, perturbed])).chunk(2)
+        perturbed = state.perturbed(x, lambda z, rows: divergence(clean[rows], z), *self.attack(state), start=0.5)
+        first, second = state.forward(torch.cat([x, perturbed])).chunk(2)
         return functional.cross_entropy(first, y) + self.beta * divergence(first, second).mean()
 
 

@@ -40,8 +40,8 @@ class HKR(Transport):
     margin: float = setting(0.3, "m: how far from 0 each score should be")
     hinge: float = setting(100.0, "lambda: the weight of the hinge")
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        transport, hinge, _ = self.terms(course.forward(x), y, x.new_full((len(x),), self.margin))
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        transport, hinge, _ = self.terms(state.forward(x), y, x.new_full((len(x),), self.margin))
         return (transport + self.hinge * hinge).mean() / (1 + self.hinge)
 
 
@@ -53,16 +53,16 @@ class AutoHKR(Transport):
 
     alpha: float = setting(0.2, "about the error that is tolerated; lambda is 1 / alpha", least=1e-3, most=1)
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        logits = course.forward(x)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        logits = state.forward(x)
         count = 1 if logits.shape[1] == 2 else logits.shape[1]
-        margins = course.memory.get("margins", x.new_full((count,), LEAST_MARGIN)).to(x).requires_grad_()
+        margins = state.memory.get("margins", x.new_full((count,), LEAST_MARGIN)).to(x).requires_grad_()
         own = margins[y % count]
         transport, hinge, slope = self.terms(logits, y, own)
         pressure = (hinge - self.alpha * slope * own).mean()
         (gradient,) = torch.autograd.grad(pressure, margins, retain_graph=True)
-        rate = MARGIN_RATE * count * math.sqrt(warm_cosine(course.done))
-        course.memory["margins"] = (margins.detach() - rate * course.agreed(gradient)).clamp_min(LEAST_MARGIN)
+        rate = MARGIN_RATE * count * math.sqrt(warm_cosine(state.done))
+        state.memory["margins"] = (margins.detach() - rate * state.agreed(gradient)).clamp_min(LEAST_MARGIN)
         return (self.alpha * transport.mean() + pressure) / (1 + self.alpha)
 
 
@@ -74,5 +74,5 @@ class Noise(Objective):
 
     sigma: float = setting(0.25, "the noise's standard deviation; certify with the same")
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        return mixed_loss(course, x, x + self.sigma * torch.randn_like(x), y, 0)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        return mixed_loss(state, x, x + self.sigma * torch.randn_like(x), y, 0)

@@ -17,20 +17,10 @@ from feint.core.findings import Finding
 from feint.core.geometry import Geometry
 from feint.core.modules import copied
 from feint.engine.isolation import borrowed
-from feint.errors import InputError, first_line
+from feint.errors import first_line
 from feint.models.networks import Network
+from feint.models.trained import CARD, FORMAT_VERSION, PROGRAM, WEIGHTS
 from feint.training.state import weights_of
-
-FORMAT_VERSION = 1
-CARD, WEIGHTS, PROGRAM = "model.json", "model.safetensors", "model.pt2"
-
-
-def check_free(folder: Path, identity: str) -> None:
-    """Refuse to write over another model."""
-    if (folder / CARD).is_file() and identity in (folder / CARD).read_text(errors="replace"):
-        return
-    if any((folder / name).exists() for name in (CARD, WEIGHTS, PROGRAM)):
-        raise InputError(f"{folder} holds another model; choose another folder.")
 
 
 def is_altered(model: nn.Module) -> bool:
@@ -50,14 +40,13 @@ def answer_alike(first: nn.Module, second: nn.Module, images: Tensor) -> bool:
     return torch.allclose(scores[0], scores[1], rtol=1e-3, atol=1e-4 * size, equal_nan=True)
 
 
-def write_model(folder: Path, classifier: Classifier, sample: Tensor, identity: str) -> list[Finding]:
+def write_model(folder: Path, classifier: Classifier, sample: Tensor) -> list[Finding]:
     """`sample` is two images. The findings say if the folder cannot build the model by itself."""
     model, (channels, height, width) = classifier.model, sample.shape[1:]
     geometry = classifier.geometry or Geometry(channels, (height, width), (height, width))
     is_named = not is_altered(model)
     card = {
         "format_version": FORMAT_VERSION,
-        "identity": identity,
         "network": dataclasses.asdict(model.blueprint) if is_named and isinstance(model, Network) else None,
         "hub": classifier.hub if is_named else None,
         "mean": None if classifier.mean is None else classifier.mean.flatten().tolist(),
@@ -84,6 +73,6 @@ def write_model(folder: Path, classifier: Classifier, sample: Tensor, identity: 
         torch.export.save(program, stream := io.BytesIO())
     except Exception as error:  # torch.export raises many kinds, and the weights are safe by now
         cause = f"torch.export cannot store this architecture: {first_line(error)[:200]}."
-        return [Finding("weights-only", cause, f"Give the original MODEL with --weights {folder / WEIGHTS}.")]
+        return [Finding("weights-only", cause, f"Give the original MODEL with this folder's {WEIGHTS} as --weights.")]
     write_whole(folder / PROGRAM, stream.getvalue())
     return []

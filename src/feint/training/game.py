@@ -28,24 +28,22 @@ class CatAndMouse(Objective):
     steps: int = setting(300, "batches that each generator learns from", least=1)
     clean: float = setting(0.5, "the weight of the clean loss", most=1)
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        known = course.memory["perturbations"].to(x)
-        return mixed_loss(course, x, (x + known[torch.randint(len(known), (len(x),))]).clamp_(0, 1), y, self.clean)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        known = state.memory["perturbations"].to(x)
+        return mixed_loss(state, x, (x + known[torch.randint(len(known), (len(x),))]).clamp_(0, 1), y, self.clean)
 
-    def review(self, course: TrainState, epoch: int) -> Metrics:
-        accuracy = course.accuracy(course.watched[0])
-        return Metrics(epoch, "defender", None, accuracy, self._under_newest(course) if epoch else accuracy)
+    def review(self, state: TrainState, epoch: int) -> Metrics:
+        accuracy = state.accuracy(state.watched[0])
+        return Metrics(epoch, "defender", None, accuracy, self._under_newest(state) if epoch else accuracy)
 
-    def respond(self, course: TrainState) -> Metrics:
-        purpose = Purpose(self.generator, course.pool.shape, course.norm.name, course.eps)
+    def respond(self, state: TrainState) -> Metrics:
+        purpose = Purpose(self.generator, state.pool.shape, state.norm.name, state.eps)
         method = METHODS[self.generator](steps=self.steps)
-        with course.evaluating() as view:
-            samples = fit_aimed(method, view, course.pool, purpose).sample(SAMPLES)
-        course.memory["perturbations"] = torch.cat(
-            [samples, course.memory.get("perturbations", samples[:0]).to(samples)]
-        )
-        return replace(course.history[-1], by="attacker", loss=None, attacked=self._under_newest(course))
+        with state.evaluating() as evaluator:
+            samples = fit_aimed(method, evaluator, state.pool, purpose).sample(SAMPLES)
+        state.memory["perturbations"] = torch.cat([samples, state.memory.get("perturbations", samples[:0]).to(samples)])
+        return replace(state.history[-1], by="attacker", loss=None, attacked=self._under_newest(state))
 
-    def _under_newest(self, course: TrainState) -> float:
-        images = course.watched[0]
-        return course.accuracy((images + course.memory["perturbations"][0].to(images)).clamp_(0, 1))
+    def _under_newest(self, state: TrainState) -> float:
+        images = state.watched[0]
+        return state.accuracy((images + state.memory["perturbations"][0].to(images)).clamp_(0, 1))

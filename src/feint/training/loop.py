@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor
 
-from feint.cli.memory import memory_kept
 from feint.core.checkpoint import Checkpoint, learning_state, restore_learning
 from feint.core.findings import Finding
-from feint.engine.isolation import autocast, seeded
+from feint.core.random import seeded
+from feint.engine.isolation import autocast
 from feint.engine.outputs import as_table
 from feint.errors import InputError
 from feint.generators.fitting import Advance, augmented, warm_cosine
@@ -50,101 +50,100 @@ class Progress:
 class Loop:
     """Each step's randomness follows from the seed and its number, so a resumed run ends as an unbroken one would."""
 
-    def __init__(self, accelerator: Accelerator, course: TrainState, objective: Objective, schedule: Schedule) -> None:
-        self.accelerator, self.course, self.objective, self.schedule = accelerator, course, objective, schedule
-        classifier = course.classifier
+    def __init__(self, accelerator: Accelerator, state: TrainState, objective: Objective, schedule: Schedule) -> None:
+        self.accelerator, self.state, self.objective, self.schedule = accelerator, state, objective, schedule
+        classifier = state.classifier
         weights = [weight for weight in classifier.parameters() if weight.requires_grad]
         groups = [
             {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": WEIGHT_DECAY},
             {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-        if course.is_constrained:
+        if state.is_constrained:
             keep_orthogonal(classifier, self.optimiser)
         self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
-        course.forward, course.agreed = self._forward, partial(accelerator.reduce, reduction="mean")
+        state.forward, state.agreed = self._forward, partial(accelerator.reduce, reduction="mean")
 
-    @memory_kept()
     def run(self, checkpoint: Checkpoint | None, advance: Advance | None) -> None:
-        course, device = self.course, self.course.classifier.device
-        with seeded(course.seed, device):
+        state, device = self.state, self.state.classifier.device
+        with seeded(state.seed, device):
             for precise in (False, True):  # the fast path is chosen now, whether or not the run is resumed
-                course.view.scores(course.watched[0][:2], precise)
-            self.objective.prepare(course)
+                state.evaluator.scores(state.watched[0][:2], precise)
+            self.objective.prepare(state)
         progress = Progress()
-        if checkpoint is not None and (stored := checkpoint.take()) is not None:
+        if checkpoint is not None and (stored := checkpoint.read()) is not None:
             groups, notes = stored
             with training_mode(self._model):
-                restore_learning(groups, course.classifier, self.optimiser, course.memory)
-            course.history = [Metrics(**move) for move in notes["history"]]
-            course.findings = [Finding(**finding) for finding in notes["findings"]]
+                restore_learning(groups, state.classifier, self.optimiser, state.memory)
+            state.history = [Metrics(**move) for move in notes["history"]]
+            state.findings = [Finding(**finding) for finding in notes["findings"]]
             progress = Progress(**notes.get("progress", {}))
         checkpoint = checkpoint if self.accelerator.is_main_process else None
-        first = course.history[-1].epoch + 1 if course.history else 0
+        first = state.history[-1].epoch + 1 if state.history else 0
         if advance is not None:
             advance(max(0, first - 1) / self.schedule.epochs)
         for epoch in range(first, self.schedule.epochs + 1):
             start = time.perf_counter() - progress.seconds
             loss, progress = self._epoch(epoch, progress, checkpoint, advance) if epoch else None, Progress()
             # Every process must take the same decisions, so each reviews the first one's model with the same seed.
-            with seeded(course.seed + epoch, device):
-                move = self.objective.review(course, epoch)
-                course.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
-                self._note(self.objective.respond(course), start)
+            with seeded(state.seed + epoch, device):
+                move = self.objective.review(state, epoch)
+                state.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
+                self._note(self.objective.respond(state), start)
             if checkpoint is not None:
                 with training_mode(self._model):
                     self._store(checkpoint, progress)
 
     def _store(self, checkpoint: Checkpoint, progress: Progress) -> None:
-        course = self.course
-        notes = {"history": course.history, "findings": course.findings, "progress": progress}
-        checkpoint.put(learning_state(course.classifier, self.optimiser, course.memory), notes)
+        state = self.state
+        notes = {"history": state.history, "findings": state.findings, "progress": progress}
+        checkpoint.write(learning_state(state.classifier, self.optimiser, state.memory), notes)
 
     def _note(self, move: Metrics | None, start: float) -> None:
         if move is not None:
-            spent = time.perf_counter() - start - self.course.history[-1].seconds
-            self.course.history.append(replace(move, seconds=spent))
+            spent = time.perf_counter() - start - self.state.history[-1].seconds
+            self.state.history.append(replace(move, seconds=spent))
 
     def _epoch(self, epoch: int, earlier: Progress, checkpoint: Checkpoint | None, advance: Advance | None) -> float:
-        course, schedule, accelerator = self.course, self.schedule, self.accelerator
-        device, start = course.classifier.device, time.perf_counter() - earlier.seconds
-        pool = self.objective.images(course)
-        if pool is not course.pool:  # these were made by the model as it was when the epoch began
+        state, schedule, accelerator = self.state, self.schedule, self.accelerator
+        device, start = state.classifier.device, time.perf_counter() - earlier.seconds
+        pool = self.objective.images(state)
+        if pool is not state.pool:  # these were made by the model as it was when the epoch began
             checkpoint = None
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(hash((course.seed, epoch))))
+        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(hash((state.seed, epoch))))
         # Equal parts, so that none is left with a single image, on which batch norm fails.
         batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
         total, advance = torch.tensor(earlier.loss, device=device), advance or (lambda share: None)
         advance(earlier.steps / len(batches) / schedule.epochs)
         with training_mode(self._model):
             for number in range(earlier.steps, len(batches)):
-                course.done = (epoch - 1 + number / len(batches)) / schedule.epochs
+                state.done = (epoch - 1 + number / len(batches)) / schedule.epochs
                 rows = batches[number][accelerator.process_index :: accelerator.num_processes]
-                with seeded(hash((course.seed, epoch, number, accelerator.process_index)), device):
+                with seeded(hash((state.seed, epoch, number, accelerator.process_index)), device):
                     total += self._step(pool.pixels(rows, device), pool.classes[rows].to(device))
                 advance(1 / len(batches) / schedule.epochs)
                 if checkpoint is not None and checkpoint.is_due:
                     self._store(checkpoint, Progress(number + 1, float(total), time.perf_counter() - start))
-            renew_weights(course.classifier)
+            renew_weights(state.classifier)
         if not math.isfinite(mean := float(total) / len(batches)):
             raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower rate.")
         return mean
 
     def _step(self, x: Tensor, y: Tensor) -> Tensor:
         """It leaves every process with the same state, so that the first one's checkpoint serves them all."""
-        course, schedule = self.course, self.schedule
-        loss = self.objective.loss(course, augmented(x) if schedule.augment else x, y)
+        state, schedule = self.state, self.schedule
+        loss = self.objective.loss(state, augmented(x) if schedule.augment else x, y)
         for group in self.optimiser.param_groups:
-            group["lr"] = schedule.rate * warm_cosine(course.done)
+            group["lr"] = schedule.rate * warm_cosine(state.done)
         self._stepper.zero_grad()
         self.accelerator.backward(loss)
         self._stepper.step()
         if self.accelerator.num_processes > 1:
-            broadcast(list(course.classifier.buffers()))
-        return course.agreed(loss.detach())
+            broadcast(list(state.classifier.buffers()))
+        return state.agreed(loss.detach())
 
     def _forward(self, x: Tensor) -> Tensor:
-        own_choice = self.course.view.evaluator.routes.reduced and self.accelerator.mixed_precision == "no"
+        own_choice = self.state.evaluator.reduced and self.accelerator.mixed_precision == "no"
         with autocast(x.device, own_choice):
             scores = self._model(x)
-        return self.course.view.evaluator.info.reading.logits(as_table(scores, len(x)))
+        return self.state.evaluator.info.reading.logits(as_table(scores, len(x)))

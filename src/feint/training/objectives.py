@@ -20,30 +20,30 @@ class Objective(Settings):
     rate_share: ClassVar[float] = 1.0
     """Of the usual learning rate."""
 
-    def prepare(self, course: TrainState) -> None:
+    def prepare(self, state: TrainState) -> None:
         """Once, on the model as it was given."""
 
-    def images(self, course: TrainState) -> Pool:
+    def images(self, state: TrainState) -> Pool:
         """For the coming epoch."""
-        return course.pool
+        return state.pool
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        return functional.cross_entropy(course.forward(x), y)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        return functional.cross_entropy(state.forward(x), y)
 
-    def review(self, course: TrainState, epoch: int) -> Metrics:
+    def review(self, state: TrainState, epoch: int) -> Metrics:
         """At the start and after each epoch."""
-        attacked = course.accuracy_under(WATCHING_STEPS, USUAL_REACH / WATCHING_STEPS)
-        return Metrics(epoch, "defender", None, course.accuracy(course.watched[0]), attacked)
+        attacked = state.accuracy_under(WATCHING_STEPS, USUAL_REACH / WATCHING_STEPS)
+        return Metrics(epoch, "defender", None, state.accuracy(state.watched[0]), attacked)
 
-    def respond(self, course: TrainState) -> Metrics | None:
+    def respond(self, state: TrainState) -> Metrics | None:
         """The attacker's turn after each review, if it has one."""
         return None
 
 
-def mixed_loss(course: TrainState, x: Tensor, perturbed: Tensor, y: Tensor, clean: float) -> Tensor:
+def mixed_loss(state: TrainState, x: Tensor, perturbed: Tensor, y: Tensor, clean: float) -> Tensor:
     if not clean:
-        return functional.cross_entropy(course.forward(perturbed), y)
-    first, second = course.forward(torch.cat([x, perturbed])).chunk(2)
+        return functional.cross_entropy(state.forward(perturbed), y)
+    first, second = state.forward(torch.cat([x, perturbed])).chunk(2)
     return clean * functional.cross_entropy(first, y) + (1 - clean) * functional.cross_entropy(second, y)
 
 
@@ -62,5 +62,5 @@ class FGSM(Objective):
 
     clean: float = setting(0.5, "the weight of the clean loss", most=1)
 
-    def loss(self, course: TrainState, x: Tensor, y: Tensor) -> Tensor:
-        return mixed_loss(course, x, course.perturbed(x, away_from(y), 1, 1, start=0), y, self.clean)
+    def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
+        return mixed_loss(state, x, state.perturbed(x, away_from(y), 1, 1, start=0), y, self.clean)

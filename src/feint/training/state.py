@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from feint.core.classifier import Classifier
 from feint.core.findings import Finding
 from feint.core.goal import Goal, cross_entropy
+from feint.core.modules import set_mode
 from feint.core.norms import Norm
-from feint.engine.evaluator import Objective
-from feint.engine.isolation import borrowed, set_mode
+from feint.engine.evaluator import Evaluator, Objective
+from feint.engine.surrogates import surrogate
 from feint.generators.fitting import Pool
 from feint.models.networks import is_lipschitz
-from feint.search.aids import Surrogate
 
 WARM_UP = 0.1  # the share of the run over which eps grows to its full size
 
@@ -53,7 +53,7 @@ class TrainState:
     done: float = 0.0
 
     def __post_init__(self) -> None:
-        self.view = Surrogate(self.classifier)
+        self.evaluator = surrogate(self.classifier, self.watched[0])
         self.forward: Callable[[Tensor], Tensor] = self.classifier
         self.agreed: Callable[[Tensor], Tensor] = lambda value: value  # the mean over the processes
 
@@ -66,11 +66,11 @@ class TrainState:
         return self.eps * min(1, 0.2 + self.done / WARM_UP)
 
     @contextmanager
-    def evaluating(self) -> Iterator[Surrogate]:
+    def evaluating(self) -> Iterator[Evaluator]:
         """The model in eval mode. The fast path copies the weights only then, since `train()` may change them."""
-        with borrowed(self.view.classifier, None):
-            self.view.refresh()
-            yield self.view
+        with self.evaluator.active():
+            self.evaluator.refresh()
+            yield self.evaluator
 
     def perturbed(
         self,
@@ -89,16 +89,16 @@ class TrainState:
             if start
             else x
         )
-        with self.evaluating() as view:
+        with self.evaluating() as evaluator:
             for _ in range(steps):
-                ascent = self.norm.ascent(view.gradients(point, objective)[2])
+                ascent = self.norm.ascent(evaluator.gradients(point, objective)[2])
                 point = self.norm.project(x, point.addcmul(ascent, bound, value=step_size), bound)
         return point
 
     def accuracy(self, x: Tensor) -> float:
         """On a version of the watched images."""
-        with self.evaluating() as view:
-            return float((view.scores(x, precise=True).argmax(1) == self.watched[1]).float().mean())
+        with self.evaluating() as evaluator:
+            return float((evaluator.scores(x, precise=True).argmax(1) == self.watched[1]).float().mean())
 
     def accuracy_under(self, steps: int, step_size: float) -> float:
         x, y = self.watched

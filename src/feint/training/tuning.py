@@ -3,9 +3,13 @@ from typing import Literal
 
 import torch
 
-from feint.attacks.api import attack
+from feint import attacks
+from feint.core.batch import Batch
+from feint.core.result import Result
 from feint.core.settings import setting
 from feint.generators.fitting import Pool
+from feint.search.block import search_all
+from feint.search.job import Job
 from feint.training.objectives import Objective
 from feint.training.state import Metrics, TrainState, away_from
 
@@ -22,25 +26,29 @@ class DeepFool(Objective):
     source: Literal["deepfool", "fgsm"] = setting("deepfool", "where they come from; fgsm takes a step of eps")
     timing: Literal["once", "each-epoch"] = setting("once", "when they are made; the paper has once")
 
-    def prepare(self, course: TrainState) -> None:
+    def prepare(self, state: TrainState) -> None:
         if self.timing == "once":
-            course.pool = self._perturbed(course)
+            state.pool = self._perturbed(state)
 
-    def images(self, course: TrainState) -> Pool:
-        return course.pool if self.timing == "once" else self._perturbed(course)
+    def images(self, state: TrainState) -> Pool:
+        return state.pool if self.timing == "once" else self._perturbed(state)
 
-    def _perturbed(self, course: TrainState) -> Pool:
-        pool, parts = course.pool, []
+    def _perturbed(self, state: TrainState) -> Pool:
+        pool, parts = state.pool, []
         for rows in torch.arange(len(pool)).split(max(1, 2**22 // pool.images[0].numel())) if self.alpha else ():
-            x = pool.pixels(rows, course.classifier.device)
+            x = pool.pixels(rows, state.classifier.device)
             if self.source == "fgsm":
-                found = course.perturbed(x, away_from(pool.classes[rows].to(x.device)), 1, 1, start=0, eps=course.eps)
+                found = state.perturbed(x, away_from(pool.classes[rows].to(x.device)), 1, 1, start=0, eps=state.eps)
             else:
-                result = attack(course.classifier, x, pool.classes[rows], "deepfool", norm=course.norm.name)
-                found = x.lerp(result.adversarial, 1.02)  # the paper's overshoot, which `attack` takes back
+                result = _deepfool(state, x, pool.classes[rows], state.norm.name)
+                found = x.lerp(result.adversarial, 1.02)  # the paper's overshoot, which the search takes back
             parts.append(x.lerp(found, self.alpha).clamp_(0, 1).cpu())
         return Pool(torch.cat(parts), pool.classes) if parts else pool
 
-    def review(self, course: TrainState, epoch: int) -> Metrics:
-        result = attack(course.classifier, course.watched[0], None, "deepfool", norm="l2")
-        return replace(super().review(course, epoch), rho_adv=result.rho_adv if result.success.any() else None)
+    def review(self, state: TrainState, epoch: int) -> Metrics:
+        result = _deepfool(state, state.watched[0], None, "l2")
+        return replace(super().review(state, epoch), rho_adv=result.rho_adv if result.success.any() else None)
+
+
+def _deepfool(state: TrainState, images: torch.Tensor, labels: torch.Tensor | None, norm: str) -> Result:
+    return search_all(Job.of(attacks.DeepFool(), norm, None), state.classifier, [Batch.of(images, labels)])

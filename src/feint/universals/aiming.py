@@ -9,10 +9,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from feint.core.checkpoint import Checkpoint
+from feint.engine.evaluator import Evaluator
 from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Pool
 from feint.generators.perturbers import Perturber
-from feint.search.aids import Surrogate
 from feint.universals.direct import SGA
 from feint.universals.method import AIM, Method
 
@@ -22,14 +22,14 @@ FEWEST_STEPS, MOST_STEPS = 3, 30
 
 def fit_aimed(
     method: Method,
-    model: Surrogate,
+    model: Evaluator,
     pool: Pool,
     purpose: Purpose,
     advance: Advance | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Perturber:
     aim = purpose.target
-    if checkpoint is not None and (stored := checkpoint.take()) is not None:
+    if checkpoint is not None and (stored := checkpoint.read()) is not None:
         memory = stored[0]["memory"]  # a close contest might end otherwise if it were held again
         aim = int(memory[AIM]) if AIM in memory else None
     elif aim is None and method.scouting and not method.is_per_image:
@@ -39,15 +39,15 @@ def fit_aimed(
     return fitted
 
 
-def _scouted(method: Method, model: Surrogate, pool: Pool, purpose: Purpose) -> int | None:
+def _scouted(method: Method, model: Evaluator, pool: Pool, purpose: Purpose) -> int | None:
     """The aim, if any, whose short fit changes the most answers."""
-    classes = model.evaluator.classes
+    classes = model.classes
     count = classes if classes <= FEW_CLASSES else LIKELIEST
     steps = min(MOST_STEPS, int(method.scouting * method.steps / (count + 1)))
     if steps < FEWEST_STEPS:
         return None
     scout = SGA(steps=steps, batch=method.batch, inner=1, step_size=0.6, momentum=0.5)
-    images, answers = method.trial(pool, model.classifier.device)
+    images, answers = method.trial(pool, model.device)
 
     def outcome(aim: int | None) -> Tensor:
         delta = scout.fit(model, pool, replace(purpose, target=aim)).sample()

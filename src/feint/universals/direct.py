@@ -10,11 +10,11 @@ from feint.core.goal import Goal, cross_entropy, margin
 from feint.core.norms import L2, get_norm
 from feint.core.rows import per_row
 from feint.core.settings import setting
+from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
 from feint.generators.base import Purpose
 from feint.generators.fitting import Learner, warm_cosine
 from feint.generators.perturbers import Pattern, tile_of, tiled
-from feint.search.aids import Surrogate
 from feint.universals.method import Method, unfooled
 
 
@@ -35,8 +35,8 @@ class UAP(Method):
     smoothing: float = setting(0.0, "the width of the smoothed backward pass at first; it fades to 0")
     overshoot: float = setting(0.02, "how far past the boundary to aim, as a share of the step")
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
-        pattern = Pattern(purpose).to(model.classifier.device)
+    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
+        pattern = Pattern(purpose).to(model.device)
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
             goal, x = Goal.plain(classes, purpose.target), (images + pattern.perturbation).clamp_(0, 1)
@@ -66,8 +66,8 @@ class SGA(Method):
                 f"sga: steps of {self.step_size:g} are too short; step_size is a share of eps, not in pixels."
             )
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
-        pattern, norm = Pattern(purpose).to(model.classifier.device), get_norm(purpose.norm)
+    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
+        pattern, norm = Pattern(purpose).to(model.device), get_norm(purpose.norm)
         memory = {name: torch.zeros_like(pattern.perturbation) for name in ("inner", "total")}
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from feint.core.goal import Goal, cross_entropy, margin
 from feint.core.settings import setting
-from feint.engine.evaluator import Objective
+from feint.engine.evaluator import Evaluator, Objective
 from feint.generators.base import Purpose
 from feint.generators.fitting import Learner, descend, diverse_gradients, warm_cosine
 from feint.generators.perturbers import FULL_GAIN, GapNetwork, GapPerImage, NagNetwork, Perturber, UanNetwork
-from feint.search.aids import Surrogate
 from feint.universals.method import Method, unfooled
 
 FIRST_GAIN = 0.7
@@ -30,14 +29,14 @@ class Generative(Method):
         raise NotImplementedError
 
     def ascent(
-        self, model: Surrogate, network: Perturber, images: Tensor, objective: Objective, width: float
+        self, model: Evaluator, network: Perturber, images: Tensor, objective: Objective, width: float
     ) -> tuple[Tensor, Tensor]:
         """Perturbed images, and the gradient at them."""
         x = (images + network(images)).clamp(0, 1)
         return x, model.gradients(x, objective, width)[2]
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
-        network = self.network(purpose).to(model.classifier.device)
+    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
+        network = self.network(purpose).to(model.device)
         optimiser = torch.optim.Adam(network.parameters(), betas=(0.5, 0.999), fused=True)
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
@@ -108,7 +107,7 @@ class NAG(Generative):
         return unfooled(cross_entropy(logits, goal), 0)  # log(1 - the probability of the clean answer)
 
     def ascent(
-        self, model: Surrogate, network: Perturber, images: Tensor, objective: Objective, width: float
+        self, model: Evaluator, network: Perturber, images: Tensor, objective: Objective, width: float
     ) -> tuple[Tensor, Tensor]:
         half = images[: (len(images) + 1) // 2]
         pairs = (half + network(half.repeat(2, 1, 1, 1)).unflatten(0, (2, -1))).clamp(0, 1)

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from feint.core import random
 from feint.core.batch import Batch
-from feint.core.classifier import Classifier
 from feint.core.norms import L2, LINF, get_norm, unit
 from feint.core.result import wilson_interval
 from feint.core.rows import per_row
+from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
 from feint.generators.base import Purpose
-from feint.search.predictor import Predictor
 
 DESTINATIONS = 10
 
@@ -50,21 +49,22 @@ class Verdict:
 class TransferEvaluation:
     """Shows each model the images as they are, perturbed, and with noise."""
 
-    def __init__(self, models: Mapping[str, Classifier], purpose: Purpose, seed: int) -> None:
-        self.purpose, self.seed = purpose, seed
-        self._predictors = {name: Predictor(model, seed) for name, model in models.items()}
+    def __init__(self, models: Mapping[str, Evaluator], purpose: Purpose, seed: int) -> None:
+        self.models, self.purpose, self.seed = models, purpose, seed
         self._answers: dict[str, list[Tensor]] = {name: [] for name in models}
         self._labels: list[Tensor] = []
 
-    def hear(self, batch: Batch, perturbed: Tensor) -> Tensor:
+    def add(self, batch: Batch, perturbed: Tensor) -> Tensor:
         """The first model's answers, (3, N)."""
         images, norm = batch.images, get_norm(self.purpose.norm)
-        keys = random.image_keys(self.seed, batch.indices.to(images.device))
+        keys = batch.keys(self.seed, images.device)
         noise = random.uniform(keys, images.shape[1:], images.dtype)
         noise = (noise - 0.5).sign() if norm is LINF else unit(random.to_normal(noise), L2.size)
         noisy = (images + noise * per_row(norm.size(perturbed - images), images)).clamp_(0, 1)
-        for name, predict in self._predictors.items():
-            self._answers[name].append(torch.stack([predict(x).cpu() for x in (images, perturbed, noisy)]))
+        for name, model in self.models.items():
+            self._answers[name].append(
+                torch.stack([model.predict(x, self.seed).cpu() for x in (images, perturbed, noisy)])
+            )
         self._labels += [] if batch.labels is None else [batch.labels]
         return next(iter(self._answers.values()))[-1]
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from feint.core.checkpoint import Checkpoint
 from feint.core.goal import Goal
 from feint.core.settings import Settings, setting
+from feint.engine.evaluator import Evaluator
 from feint.generators.base import Purpose
 from feint.generators.fitting import Advance, Learner, Pool, fit
 from feint.generators.perturbers import Pattern, Perturber
-from feint.search.aids import Surrogate
 
 CANDIDATES, TRIAL_IMAGES = 8, 16  # the latter in batches
 AIM = "aim"
@@ -30,13 +30,13 @@ class Method(Settings):
     def is_per_image(self) -> bool:
         return False
 
-    def begin(self, model: Surrogate, purpose: Purpose) -> Learner:
+    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
         """Its network is the Perturber that is to be fitted."""
         raise NotImplementedError
 
     def fit(
         self,
-        model: Surrogate,
+        model: Evaluator,
         pool: Pool,
         purpose: Purpose,
         advance: Advance | None = None,
@@ -46,10 +46,10 @@ class Method(Settings):
             learner = self.begin(model, purpose)
             if purpose.target is not None:
                 learner.memory[AIM] = torch.tensor(purpose.target)
-            fit(learner, pool, self.steps, self._batch_size(pool), model.classifier.device, advance, checkpoint)
+            fit(learner, pool, self.steps, self._batch_size(pool), model.device, advance, checkpoint)
         return cast(Perturber, learner.network.eval().requires_grad_(False))
 
-    def best_sample(self, model: Surrogate, pool: Pool, perturber: Perturber) -> Pattern:
+    def best_sample(self, model: Evaluator, pool: Pool, perturber: Perturber) -> Pattern:
         """The one of a few samples that fools the most of some images in the pool."""
         samples = perturber.sample(CANDIDATES)
         if (samples == samples[0]).all():

@@ -1,34 +1,36 @@
-"""`feint.train`."""
+"""Training a copy of a model, and the audits before and after."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 from torch.nn.utils import parametrize
 
 from feint.auditing.audit import Audit
-from feint.core.batch import Batch
+from feint.core.batch import Batch, split
 from feint.core.checkpoint import CHECKPOINT, Checkpoint
 from feint.core.classifier import Classifier, Model, as_classifier, choose_device
-from feint.core.digests import digest
+from feint.core.files import digest
 from feint.core.findings import Finding
 from feint.core.modules import copied
 from feint.core.norms import L2, LINF, get_norm
-from feint.core.result import Result
+from feint.core.random import seeded
+from feint.core.result import Reported, Result
 from feint.core.settings import by_name
-from feint.core.splits import held_out, split
 from feint.core.threat import Threat
-from feint.engine.isolation import seeded
 from feint.errors import InputError
 from feint.generators.fitting import Advance, Pool
 from feint.lipschitz.constraint import constrain, release
 from feint.models.networks import Blueprint, Network, is_lipschitz
 from feint.search.job import Job
-from feint.search.worker import run_job
+from feint.search.block import search_all
 from feint.training import METHODS, Objective, export
 from feint.training.certifiable import Transport
 from feint.training.collapse import collapse
@@ -43,7 +45,7 @@ OWN_RATES = {"new:lenet": 1e-3, "new:mlp": 5e-4, "new:lipschitz-cnn": 1.5e-2}
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Reported):
     """`before` and `after` are audits on held-out images. Under a launcher only the first process has them."""
 
     model: Classifier
@@ -52,6 +54,10 @@ class Trained:
     trained_on: int
     before: Result | None
     after: Result | None
+
+    @property
+    def conclusive(self) -> bool:
+        return not any(finding.inconclusive for finding in self.warnings) and (self.after is None or self.after.conclusive)
 
 
 @dataclass(frozen=True)
@@ -91,20 +97,28 @@ def new_network(spec: str, shape: torch.Size, classes: int, seed: int) -> Networ
         return Network(Blueprint(spec.removeprefix(NEW), (shape[0], shape[1], shape[2]), max(2, classes)))
 
 
-def launch() -> Accelerator:
-    """This process's part in the run. Under a launcher, the processes find each other here."""
-    return Accelerator(device_placement=False, cpu=choose_device().type == "cpu")
+@contextmanager
+def launched() -> Iterator[Accelerator]:
+    """This process's part in the run. Under a launcher, the processes find each other here.
+
+    Accelerate keeps its settings in globals that every later Accelerator must agree with, so those are put back.
+    """
+    with ExitStack() as stack:
+        for kind in (AcceleratorState, PartialState, GradientState):
+            stack.enter_context(patch.dict(kind._shared_state, clear=True))
+        yield Accelerator(device_placement=False, cpu=choose_device().type == "cpu")
 
 
-def carry_out(
+def train_copy(
+    accelerator: Accelerator,
     original: Classifier,
     learning: Iterable[Batch],
     judging: Callable[[], Iterable[Batch]],
     plan: Plan,
-    folder: Path | None,
-    advance: Advance | None = None,
+    checkpoint: Checkpoint | None,
+    advance: Advance,
 ) -> Trained:
-    """The checkpoint stays in `folder`, for the caller to delete once it has stored all it wants."""
+    """The model is written to the checkpoint's folder."""
     if original.access != "gradients" or not list(original.parameters()):
         raise InputError("Training needs a PyTorch model with weights.")
     if isinstance(plan.objective, Transport) and not _has_bounded_slope(original):
@@ -112,7 +126,7 @@ def carry_out(
             f"{plan.objective.name} has no minimum unless the network is constrained: use new:lipschitz-cnn, "
             "new:lipschitz-mlp, or deel-torchlip's layers."
         )
-    accelerator, pool = launch(), Pool.of(learning)
+    pool = Pool.of(learning)
     device = accelerator.device if accelerator.num_processes > 1 else original.device
     kept, watched = map(torch.tensor, split(len(pool), 0.05, plan.seed, MOST_WATCHED))
     if len(kept) < 2 * accelerator.num_processes:
@@ -121,27 +135,23 @@ def carry_out(
         with seeded(plan.seed, device):
             classifier = _trainable(original, device)
         sample = pool.pixels(watched, device), pool.classes[watched].to(device)
-        course = TrainState(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
-        course.view.require_class(pool.pixels(slice(2), device), int(pool.classes.max()))
-        identity = _identity(classifier, pool, plan)
-        if folder is not None:
-            export.check_free(folder, identity)
-            folder.mkdir(parents=True, exist_ok=True)
-        checkpoint = None if folder is None else Checkpoint(folder / CHECKPOINT, identity)
-        Loop(accelerator, course, plan.objective, plan.schedule).run(checkpoint, advance)
+        with seeded(plan.seed, device):
+            state = TrainState(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
+        state.evaluator.require_class(int(pool.classes.max()))
+        Loop(accelerator, state, plan.objective, plan.schedule).run(checkpoint, advance)
     classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
-    if course.is_constrained:
+    if state.is_constrained:
         release(classifier.model)
     classifier, differences = _as_stored(classifier, original, sample[0][:16])
-    course.findings += differences
+    state.findings += differences
     if not accelerator.is_main_process:
-        return Trained(classifier, course.history, course.findings, len(kept), None, None)
-    if folder is not None:
-        course.findings += export.write_model(folder, classifier, pool.pixels(slice(2), device), identity)
+        return Trained(classifier, state.history, state.findings, len(kept), None, None)
+    if checkpoint is not None:
+        state.findings += export.write_model(checkpoint.path.parent, classifier, pool.pixels(slice(2), device))
     job = Job(Audit(), (plan.threat,), "first", plan.seed)
-    before, after = (run_job(job, model, judging(), pixels=False) for model in (original, classifier))
-    course.findings += collapse(after.clean_prediction, after.labels, classifier.class_names)
-    return Trained(classifier, course.history, course.findings, len(kept), before, after)
+    before, after = (search_all(job, model, judging(), images=False) for model in (original, classifier))
+    state.findings += collapse(after.clean_prediction, after.labels, classifier.class_names)
+    return Trained(classifier, state.history, state.findings, len(kept), before, after)
 
 
 def _has_bounded_slope(classifier: Classifier) -> bool:
@@ -180,46 +190,3 @@ def _as_stored(trained: Classifier, original: Classifier, images: Tensor) -> tup
     cause = "Training changed something in the model that its state_dict lacks, such as a cache or a running mean."
     remedy = "That is lost, and the audit is of the stored weights. Keep it in a buffer, or clear a cache in train()."
     return stored, [Finding("unsaved-state", cause, remedy)]
-
-
-def _identity(classifier: Classifier, pool: Pool, plan: Plan) -> str:
-    tensors = *classifier.state_dict().values(), *classifier.buffers(), pool.images, pool.classes
-    return digest(repr(plan).encode(), *tensors)
-
-
-def train(
-    model: Model | str,
-    images: Any,
-    labels: Any,
-    method: str | Objective = "pgd",
-    *,
-    norm: str = "linf",
-    eps: float = 8 / 255,
-    epochs: int | None = None,
-    batch: int = 128,
-    rate: float | None = None,
-    augment: bool = False,
-    test: Any = None,
-    holdout: float = 0.1,
-    out: str | Path | None = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-) -> Trained:
-    """Train a copy of the model, or a network such as "new:lenet". docs/training.md describes each argument."""
-    objective = method if isinstance(method, Objective) else by_name(method, METHODS, "method")
-    if isinstance(model, str) and not model.startswith(NEW):
-        raise InputError(f"{model!r} is no new network, such as 'new:lenet'; open a MODEL with feint.load_model.")
-    plan = Plan.of(objective, norm, eps, model=model, epochs=epochs, batch=batch, rate=rate, augment=augment, seed=seed)
-    whole = Batch.of(images, labels)
-    learning, judging = held_out(whole, test, holdout, seed, MOST_AUDITED)
-    if whole.labels is None or judging.labels is None:
-        raise InputError("Training needs labels, and so does its test: give test=(images, labels).")
-    if isinstance(model, str):
-        network = new_network(model, whole.images.shape[1:], int(whole.labels.max()) + 1, seed)
-        model = network.to(choose_device(device or "auto"))
-    classifier = as_classifier(model, device)
-    folder = None if out is None else Path(out)
-    trained = carry_out(classifier, learning.blocks(4096), lambda: [judging], plan, folder)
-    if folder is not None and trained.after is not None:
-        (folder / CHECKPOINT).unlink()
-    return trained

@@ -1,1 +1,0 @@
-"""Several attacks on several models under one threat."""

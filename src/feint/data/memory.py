@@ -1,0 +1,163 @@
+"""Images that a Python program holds: tensors, arrays, a Dataset or a DataLoader."""
+
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from feint.core.batch import Batch
+from feint.core.classifier import Classifier
+from feint.core.files import digest
+from feint.core.random import seeded
+from feint.data import images as image_files
+from feint.data.dataset import DataSet
+from feint.errors import InputError
+
+KEYS = ("pixel_values", "image", "images", "img", "x"), ("label", "labels", "target", "y")
+SHUFFLERS = torch_data.RandomSampler, torch_data.SubsetRandomSampler, torch_data.WeightedRandomSampler
+Blocks = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class MemorySource:
+    """`whole` has all the images, if they are at hand anyway."""
+
+    name: str
+    count: int
+    read: Callable[[Blocks, Classifier], Iterator[Batch]]
+    whole: Batch | None = None
+
+
+def memory_source(images: Any, labels: Any = None, indices: Any = None, starts: Any = None) -> MemorySource:
+    if not isinstance(images, torch_data.Dataset | torch_data.DataLoader | Iterator):
+        whole = Batch.of(images, labels, indices, starts)
+        return MemorySource("images", len(whole), partial(_take, whole), whole)
+    if not (labels is None and indices is None and starts is None):
+        raise InputError("labels, indices and starts go with a tensor of images; a Dataset or DataLoader has its own.")
+    loader: Any = torch_data.DataLoader(images, batch_size=64) if isinstance(images, torch_data.Dataset) else images
+    dataset = getattr(loader, "dataset", loader)
+    with seeded(0, torch.device("cpu")):
+        if getattr(loader, "batch_sampler", None) is None or isinstance(dataset, torch_data.IterableDataset):
+            whole = _spooled(loader)
+            return MemorySource(type(dataset).__name__, len(whole), partial(_take, whole))
+        order = list(loader.sampler if loader.batch_size else itertools.chain(*loader.batch_sampler))
+    if not order:
+        raise InputError("The data set is empty.")
+    order = sorted(order) if isinstance(loader.sampler, SHUFFLERS) else order  # so that a run can be repeated
+    return MemorySource(type(dataset).__name__, len(order), partial(_load, loader, order))
+
+
+def _take(whole: Batch, blocks: Blocks, classifier: Classifier) -> Iterator[Batch]:
+    for rows in blocks:
+        is_run = isinstance(rows, range) and rows.step == 1
+        yield whole[rows[0] : rows[-1] + 1] if is_run else whole.take(torch.tensor(rows))
+
+
+def _load(loader: torch_data.DataLoader, order: list[Any], blocks: Blocks, classifier: Classifier) -> Iterator[Batch]:
+    """With the loader's own collation and workers, but in the blocks that the search wants."""
+    is_default = loader.collate_fn is torch_data.default_collate
+    batches = iter(
+        torch_data.DataLoader(
+            loader.dataset,
+            batch_sampler=[[order[index] for index in rows] for rows in blocks],
+            collate_fn=partial(_collate, classifier.geometry) if is_default else loader.collate_fn,
+            num_workers=loader.num_workers * (len(blocks) > 1),
+            worker_init_fn=loader.worker_init_fn,
+            generator=torch.Generator().manual_seed(0),
+        )
+    )
+    for rows in blocks:
+        with seeded(rows[0], torch.device("cpu")):  # a random transform must not draw from the caller's generators
+            batch = _as_batch(next(batches))
+        if len(batch) != len(rows):
+            raise InputError(f"The DataLoader made {len(batch)} images of {len(rows)} items; each item must be one.")
+        yield replace(batch, indices=torch.tensor(rows))
+
+
+def _collate(geometry: Any, items: list[Any]) -> Any:
+    pairs = list(map(_image_and_label, items))
+    images = [
+        image_files.fit(x, geometry, getattr(geometry, "channels", None)) if isinstance(x, Image.Image) else x
+        for x, _ in pairs
+    ]
+    try:
+        return torch_data.default_collate(
+            [(x,) if y is None else (x, y) for x, (_, y) in zip(images, pairs, strict=True)]
+        )
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The data set's items must be images of one size, with their labels: {error}.") from error
+
+
+def _image_and_label(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        image, label = (next((item[key] for key in keys if key in item), None) for keys in KEYS)
+        if image is None or (label is None and len(item) > 1):
+            raise InputError(f"The data set's items have the keys {list(item)}; name them `image` and `label`.")
+        return image, label
+    return (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+
+
+def _as_batch(collated: Any) -> Batch:
+    return Batch.of(*_image_and_label(collated))
+
+
+def _spooled(batches: Iterable[Any]) -> Batch:
+    """A stream that can be read only from its start goes to a temporary file, so that memory stays flat."""
+    count, shape, labels = 0, None, []
+    with tempfile.TemporaryFile() as file:
+        for batch in map(_as_batch, batches):
+            if batch.images.shape[1:] != (shape := shape or batch.images.shape[1:]):
+                raise InputError(
+                    f"The images must all have one shape, not {tuple(shape)} and {tuple(batch.images.shape[1:])}."
+                )
+            file.write(batch.images.float().cpu().contiguous().numpy().data)
+            count, labels = count + len(batch), labels + ([] if batch.labels is None else [batch.labels])
+        if shape is None:
+            raise InputError("The data set is empty.")
+        file.flush()
+        images = torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(count, *shape)))
+    return Batch(images, torch.arange(count), torch.cat(labels) if labels else None)
+
+
+class MemoryDataSet(DataSet):
+    """With `resize`, the images are brought to the model's input as files would be."""
+
+    def __init__(self, source: MemorySource, resize: bool, *arguments: Any) -> None:
+        super().__init__(source.name, source.count, *arguments)
+        self.source, self._resize = source, resize
+        self._first = next(self.read([self.indices[:2]]))
+        self.shape, self.labelled = self._first.images.shape[1:], self._first.labels is not None
+
+    @cached_property
+    def labels(self) -> Tensor | None:  # type: ignore[override]
+        """For a Dataset this reads every item, which few searches need."""
+        if self.source.whole is not None or not self.labelled:
+            return None if self.source.whole is None else self.source.whole.labels
+        return torch.cat([batch.labels for batch in self.batches(range(self.count)) if batch.labels is not None])
+
+    def read(self, blocks: Blocks) -> Iterator[Batch]:
+        for batch in self.source.read(blocks, self.classifier):
+            yield replace(batch, images=self.classifier.fitted(batch.images)) if self._resize else batch
+
+    def sample(self, count: int = 2) -> Tensor:
+        return self._first.images[:count]
+
+    def name(self, index: int) -> str:
+        return str(index if self.source.whole is None else int(self.source.whole.identities[index]))
+
+    def fingerprint(self) -> str:
+        found = hashlib.sha256()
+        for batch in self.batches():
+            columns = [batch.images, batch.identities, batch.labels, batch.targets, batch.starts]
+            for parts in zip(*(column for column in columns if column is not None), strict=True):
+                found.update(digest(*parts).encode())
+        return found.hexdigest()

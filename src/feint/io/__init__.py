@@ -1,1 +1,0 @@
-"""Models, data sets and results, from and to files."""
