@@ -1,78 +1,60 @@
-"""The report of whatever a folder holds."""
+"""The one description of a result from which the HTML and the terminal summary are drawn, and its number formats."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from rich.console import Console
+from matplotlib.axes import Axes
 
-from feint.report import plots, wording
-from feint.report.certificate import certificate_sheet
-from feint.report.comparison import print_comparison, write_comparison
-from feint.report.explanation import explanation_sheet
-from feint.report.html import inline, render
-from feint.report.sheet import Sheet, print_sheet, write_sheet
-from feint.report.terminal import plain, print_summary
-from feint.report.training import training_sheet
-from feint.report.universal import universal_sheet
-from feint.runs.schema import (
-    StoredCertificate,
-    StoredComparison,
-    StoredExplanation,
-    StoredResult,
-    StoredTraining,
-    StoredUniversal,
-    read_result,
-)
+from feint.core.text import Table
+from feint.runs.schema import Strip
 
-CLASSES_SHOWN = 30
-SHEETS: dict[type, Callable[[Any], Sheet]] = {
-    StoredExplanation: explanation_sheet,
-    StoredUniversal: universal_sheet,
-    StoredTraining: training_sheet,
-    StoredCertificate: certificate_sheet,
-}
+NORM_NAMES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
+Pairs = Sequence[tuple[str, str]]
 
 
-def write_report(folder: Path, console: Console | None = None) -> Path:
-    """Draws report.html and, on a console, the summary."""
-    result = read_result(folder)
-    if isinstance(result, StoredResult):
-        _write_run(folder, result)
-        summarise = partial(print_summary, result=result, companions=_companions(folder, result))
-    elif isinstance(result, StoredComparison):
-        write_comparison(folder, result)
-        summarise = partial(print_comparison, result=result)
-    else:
-        write_sheet(folder, result, sheet := SHEETS[type(result)](result))
-        summarise = partial(print_sheet, result=result, sheet=sheet)
-    if console is not None:
-        summarise(console)
-        console.print(plain(f"Report: {folder / 'report.html'}"), soft_wrap=True)
-    return folder / "report.html"
+@dataclass(frozen=True)
+class Chart:
+    draw: Callable[[Axes], None]
+    id: str = ""
+    caption: str = ""
 
 
-def _companions(folder: Path, result: StoredResult) -> list[StoredResult]:
-    found = (read_result(folder / Path(name).name) for name in result.companions)
-    return [other for other in found if isinstance(other, StoredResult)]
+@dataclass(frozen=True)
+class Section:
+    title: str
+    note: str = ""
+    table: Table | None = None
+    charts: Sequence[Chart] = ()
+    strips: Sequence[Strip] = ()
+    links: Pairs = ()  # a folder that has a report of its own, and a sentence about it
+    id: str = ""  # of the table
+    text_columns: int = 1  # the table's other columns hold numbers
+    style: str = ""  # CSS classes of the template
+    printed: bool = True  # whether the terminal shows the table too
 
 
-def _write_run(folder: Path, result: StoredResult) -> None:
-    weakest_first = sorted(result.classes, key=lambda c: (c.robust / c.images, -c.images, c.label))
-    beside = [result, *_companions(folder, result)]
-    render(
-        folder,
-        "report.html",
-        result,
-        verdict=wording.verdict(result),
-        threat=wording.threat(result.recipe),
-        facts=wording.facts(result),
-        side_by_side=wording.side_by_side(beside) if result.companions else None,
-        curves=inline("image/svg+xml", plots.accuracy_curves(beside)) if result.companions else None,
-        classes=weakest_first[:CLASSES_SHOWN],
-        other_classes=weakest_first[CLASSES_SHOWN:],
-        accuracy_curve=inline("image/svg+xml", plots.accuracy_curve(result)),
-        survivors_curve=inline("image/svg+xml", plots.survivors_curve(result)) if result.recipe.eps else None,
-        picture=lambda index, kind: inline("image/png", (folder / "gallery" / f"{index}-{kind}.png").read_bytes()),
-    )
+@dataclass(frozen=True)
+class Page:
+    headline: str
+    facts: Pairs
+    sections: Sequence[Section]
+    main: Sequence[Chart]  # what `plot` draws
+    note: str = ""
+    recipe: Pairs = ()
+    gated: tuple[str, float] | None = None  # the name and value of the figure that `fail_under` applies to
+
+
+def format_eps(eps: float) -> str:
+    """0.03137... as 8/255, and 0.2 as 0.2."""
+    levels = eps * 255
+    is_fraction = abs(levels - round(levels, 1)) < 1e-5 and abs(eps - round(eps, 4)) > 1e-7 and round(levels, 1) > 0
+    return f"{round(levels, 1):g}/255" if is_fraction else f"{eps:.4g}"
+
+
+def percent(share: float) -> str:
+    """With a second decimal where one would round to all or nothing."""
+    return f"{share:.2%}" if 0 < min(share, 1 - share) < 0.001 else f"{share:.1%}"
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
