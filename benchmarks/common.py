@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 import feint
 from feint.core.classifier import choose_device
-from feint.data.files import DataSet, open_source
+from feint.data.files import open_source
+from feint.runs.config import data_set
 
 Value = TypeVar("Value")
 
@@ -48,7 +49,7 @@ class Materials:
         rows = slice(start, None if count is None else start + count)
         if ":" in name or name.startswith("imagenet"):
             model = self.imagenet_model(name)
-            data = DataSet(open_source(str(self.shared / "data/photos/labels.csv")), model)
+            data = data_set(open_source(str(self.shared / "data/photos/labels.csv")), model)
             batches = list(data.batches(data.indices[rows]))
             x, y = torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches])
         else:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 import feint
-from feint.data.files import DataSet, open_source
+from feint.data.files import open_source
+from feint.runs.config import data_set
 
 
 def load_images(data: str, model: feint.Classifier, count: int | None = None, start: int = 0) -> tuple[Tensor, Tensor]:
     """Images of any DATA, as this model reads them, and their labels."""
-    data_set = DataSet(open_source(data), model)
+    images = data_set(open_source(data), model)
     batches = list(data_set.batches(data_set.indices[start:][:count]))
     return torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches])
 

@@ -6,7 +6,8 @@ from hypothesis import settings
 
 import feint
 from feint.cli.main import main
-from feint.data.files import DataSet, open_source
+from feint.data.files import open_source
+from feint.runs.config import data_set
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -20,7 +21,7 @@ def demo_model():
 
 @pytest.fixture(scope="session")
 def fashion():
-    batch = next(DataSet(open_source("demo:fashion"), feint.load_model("demo:standard", device="cpu")).batches())
+    batch = next(data_set(open_source("demo:fashion"), feint.load_model("demo:standard", device="cpu")).batches())
     return batch.images, batch.labels
 
 
@@ -48,6 +49,6 @@ def cli(capsys, tmp_path, monkeypatch):
 def faulty(cli, tmp_path, monkeypatch):
     """The MODEL of faulty_model.py, logging to `log`, for runs in blocks of 16 images."""
     monkeypatch.setenv("PASS_LOG", str(tmp_path / "log"))
-    monkeypatch.setattr("feint.cli.site.MOST_PER_BLOCK", 16)
+    monkeypatch.setattr("feint.runs.runner.MOST_PER_BLOCK", 16)
     monkeypatch.setattr("feint.core.checkpoint.Checkpoint.is_due", True)
     return f"{Path(__file__).parent}/faulty_model.py:Logged"

@@ -52,7 +52,14 @@ def certify(
 
     def write(folder: Path) -> StoredCertificate:
         predictions = ["" if each < 0 else data.class_name(each) for each in found.prediction.tolist()]
-        columns = data.indices, map(data.name, data.indices), found.labels.tolist(), predictions, found.radius.tolist(), errors
+        columns = (
+            data.indices,
+            map(data.name, data.indices),
+            found.labels.tolist(),
+            predictions,
+            found.radius.tolist(),
+            errors,
+        )
         header, radii = ("index", "name", "label", "prediction", "radius", "error"), found.radius.clamp(max=1e30)
         write_whole(folder / "images.csv", csv_text([header, *zip(*columns, strict=True)]))
         places = torch.linspace(0, 1.01 * float(radii.max()) + 1e-9, CURVE_POINTS).tolist()
@@ -80,11 +87,16 @@ def certify(
             for batch in data.batches():
                 part, answered = certify_batch(evaluator, batch, smoothing, config.seed, check, progress.ahead)
                 causes = zip(batch.errors or [""] * len(batch), answered.tolist(), strict=True)
-                errors += [error or NOT_A_NUMBER * (answer < 0) or UNMOVED * evaluator.info.constant for error, answer in causes]
+                errors += [
+                    error or NOT_A_NUMBER * (answer < 0) or UNMOVED * evaluator.info.constant
+                    for error, answer in causes
+                ]
                 parts.append(part)
                 answers.append(answered)
                 progress.advance(len(batch))
         found, unjudged = Certificate.join(parts), data.unjudged(errors)
-        warnings = of_answers(torch.cat(answers), found.labels if data.labelled else None, evaluator.classes, config.allow_chance)
+        warnings = of_answers(
+            torch.cat(answers), found.labels if data.labelled else None, evaluator.classes, config.allow_chance
+        )
         found = replace(found, warnings=[*of_inputs(data, unjudged), *warnings])
         return published(found, store, write)

@@ -21,8 +21,10 @@ EPS, IMAGES, PAST_THE_FLIP = "0,2/255,4/255,6/255,8/255", 6, 3
 
 def demo(out: Path | bool, overwrite: bool = False, device: str = "auto", **options: Any) -> Report:
     def run(name: str, out: Path | bool, overwrite: bool) -> Report:
-        words = {"command_line": f"feint audit demo:{name} demo:fashion --norm linf --eps {EPS}"}
-        return audit(f"demo:{name}", "demo:fashion", eps=EPS, out=out, overwrite=overwrite, device=device, **options | words).report
+        options["command_line"] = f"feint audit demo:{name} demo:fashion --norm linf --eps {EPS}"
+        return audit(
+            f"demo:{name}", "demo:fashion", eps=EPS, out=out, overwrite=overwrite, device=device, **options
+        ).report
 
     first, *others = MODELS
     report = run(first, out, overwrite)

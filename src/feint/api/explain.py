@@ -90,7 +90,9 @@ def explain(
     refuse_unless(leak, "leak", eps=eps, queries=queries)
     refuse_unless(not leak, "the maps, not with leak, which measures the layer that feint chooses", layer=layer)
     methods = _words(method or ("all" if score else "auto"))
-    settings = given(samples=samples, noise=None if noise is None else number(noise, "noise"), steps=steps, window=window)
+    settings = given(
+        samples=samples, noise=None if noise is None else number(noise, "noise"), steps=steps, window=window
+    )
     for name in settings:
         if not score and not {"all", SETTINGS[name]} & {*methods}:
             warnings.warn(f"{name} has no effect here: it is a setting of {SETTINGS[name]}.", stacklevel=2)
@@ -116,7 +118,10 @@ def score_explanations(
     **options: Any,
 ) -> Scorecard:
     """Score methods by name, beside a random map, or maps (N, H, W) of your own, given by name in a dict."""
-    config, card = _config("score_explanations", {"keep_images": False} | options), Scorecard(_words(metrics), neighbours, scale)
+    config, card = (
+        _config("score_explanations", {"keep_images": False} | options),
+        Scorecard(_words(metrics), neighbours, scale),
+    )
     chosen = methods if isinstance(methods, Mapping) else _words(methods or "all")
     return _reported(card, _run(config, model, config.source(images), classes, chosen, Explainer(layer=layer), card))
 
@@ -178,10 +183,18 @@ def _run(
 
     @cache
     def recipe() -> Any:
-        settings = {name: str(value) for name, value in vars(explainer).items()} | {name: digest(own[name]) for name in own}
-        settings |= {"score": repr(card), "leak": str(leak and leak.attack.spelling), "counterfactual": str(counterfactual)}
+        settings = {name: str(value) for name, value in vars(explainer).items()} | {
+            name: digest(own[name]) for name in own
+        }
+        settings |= {
+            "score": repr(card),
+            "leak": str(leak and leak.attack.spelling),
+            "counterfactual": str(counterfactual),
+        }
         threat = {"norm": LINF.name, "eps": leak.eps if leak else [], "queries": leak and leak.threats[0].queries}
-        return config.recipe("explain", {classifier.name: data}, attack=",".join(methods), settings=settings, target=classes, **threat)
+        return config.recipe(
+            "explain", {classifier.name: data}, attack=",".join(methods), settings=settings, target=classes, **threat
+        )
 
     def write(folder: Path) -> StoredExplanation:
         return StoredExplanation(
@@ -204,10 +217,14 @@ def _run(
             check = config.accuracy_check(evaluator, data) if data.labelled else None
             maps_by_block, paths = [], []
             is_slow = card is not None or not {*methods} <= {"auto", "own", *ONE_PASS}  # the bar moves between blocks
-            for batch in data.readable(writer.unjudged, SLOW_BLOCK if is_slow else None) if methods or counterfactual else ():
+            for batch in (
+                data.readable(writer.unjudged, SLOW_BLOCK if is_slow else None) if methods or counterfactual else ()
+            ):
                 with explaining(evaluator, batch, batch.targets, seed) as explained:
                     names = None if methods == ["all"] else list(methods)
-                    explainers = explainers_for(explained, names, explainer, card is not None) if methods and not own else {}
+                    explainers = (
+                        explainers_for(explained, names, explainer, card is not None) if methods and not own else {}
+                    )
                     maps = {name: each[batch.indices].to(explained.images) for name, each in own.items()}
                     maps |= {name: explained.maps(each) for name, each in explainers.items()}
                     answers, blank = explained.answers, blank + explained.blank(maps)
@@ -218,7 +235,12 @@ def _run(
                     writer.add(batch, explained.classes.masked_fill(answers < 0, -1), maps)
                 home, rows = batch.images.device, slice(None if keeps else 0)
                 silent = answers.view(-1, 1, 1) < 0
-                maps_by_block.append({name: each.masked_fill(silent, torch.nan)[rows].to(home, copy=not keeps) for name, each in maps.items()})
+                maps_by_block.append(
+                    {
+                        name: each.masked_fill(silent, torch.nan)[rows].to(home, copy=not keeps)
+                        for name, each in maps.items()
+                    }
+                )
                 if counterfactual:
                     with explaining(evaluator, batch, None, seed) as explained:
                         writer.add_counterfactuals(batch, path := transport(explained, batch.targets))

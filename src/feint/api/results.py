@@ -82,7 +82,9 @@ class Report:
 
     def __repr__(self) -> str:
         figures = {name: value for name, value in self.stored if name.endswith(("accuracy", "images", "conclusive"))}
-        return f"Report({self.stored.recipe.command}, {', '.join(f'{name}={value}' for name, value in figures.items())})"
+        return (
+            f"Report({self.stored.recipe.command}, {', '.join(f'{name}={value}' for name, value in figures.items())})"
+        )
 
     def __reduce__(self) -> tuple[type, tuple[Path | None]]:
         return Report, (self._source if isinstance(self._source, Path) else None,)

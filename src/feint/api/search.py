@@ -77,7 +77,16 @@ def attack(
     Without `eps` it looks for the smallest perturbation. docs/python.md describes each argument.
     """
     config, (labels, chosen) = Config.of("attack", options), labels_and_method(labels, attack, "pgd")
-    job = Job.of(get_attack(chosen), norm, eps, queries=queries, stop=stop, seed=config.seed, grid=grid or save_images, others=ATTACKS.values())
+    job = Job.of(
+        get_attack(chosen),
+        norm,
+        eps,
+        queries=queries,
+        stop=stop,
+        seed=config.seed,
+        grid=grid or save_images,
+        others=ATTACKS.values(),
+    )
     job.require(targets is not None, config.access)
     data = _data(config, images, labels, indices=indices, starts=starts)
     return _search("attack", config, model, data, job, save_images, fail_under, given(stop=stop), target=targets)
@@ -106,7 +115,9 @@ def _search(
     if (threshold := None if fail_under is None else share(fail_under, "--fail-under")) is not None and not job.eps:
         raise InputError("--fail-under needs --eps, the bound at which accuracy is judged.")
     settings = {**job.attack.settings(), **settings, **({"grid": 1} if job.grid and not save_images else {})}
-    runner = Runner(command, config, {"": model}, source, {job.attack.name: job}, settings=settings, save_images=save_images, **more)
+    runner = Runner(
+        command, config, {"": model}, source, {job.attack.name: job}, settings=settings, save_images=save_images, **more
+    )
     ((name, data),) = runner.sets.items()
     if save_images and data.shape[0] not in (1, 3):
         raise InputError(f"--save-images needs images of 1 or 3 channels, not {data.shape[0]}.")
@@ -170,9 +181,15 @@ def compare(
     **options: Any,
 ) -> Comparison:
     """Every attack on every model, and how well examples made on one model fool the others."""
-    config, (labels, chosen) = Config.of("compare", options, ["keep_images"]), labels_and_method(labels, attacks, "fgsm,pgd,apgd")
+    config, (labels, chosen) = (
+        Config.of("compare", options, ["keep_images"]),
+        labels_and_method(labels, attacks, "fgsm,pgd,apgd"),
+    )
     if not isinstance(models, Mapping):
-        models = {str(each) if isinstance(each, str | Path) else f"model {n}": each for n, each in enumerate(listed(models), 1)}
+        models = {
+            str(each) if isinstance(each, str | Path) else f"model {n}": each
+            for n, each in enumerate(listed(models), 1)
+        }
     if len(models) > 1 and config.weights is not None:
         raise InputError("--weights fits one model only; to compare several, load each one's weights in its factory.")
     jobs = {}
@@ -184,11 +201,22 @@ def compare(
         jobs[job.attack.spelling] = job
     if not jobs or not models:
         raise InputError("Name at least one attack and one model.")
-    runner = Runner("compare", config, models, _data(config, images, labels), jobs, target=targets, transfer=transfer, settings={"transfer": int(transfer)})
+    runner = Runner(
+        "compare",
+        config,
+        models,
+        _data(config, images, labels),
+        jobs,
+        target=targets,
+        transfer=transfer,
+        settings={"transfer": int(transfer)},
+    )
 
     def write(folder: Path) -> StoredComparison:
         data, named = next(iter(runner.sets.values())), results.items()
-        warnings = [replace(each, cause=f"{model}: {each.cause}") for (model, _), result in named for each in result.warnings]
+        warnings = [
+            replace(each, cause=f"{model}: {each.cause}") for (model, _), result in named for each in result.warnings
+        ]
         return StoredComparison(
             recipe=runner.recipe,
             images=len(data),
@@ -206,5 +234,7 @@ def compare(
         for (model, name), result in results.items():
             for judge, column in zip(runner.judges, result.transferred.T, strict=True):
                 count = int((column >= 0).sum())
-                transfers.append(Transfer(name, model, judge, count, int((column > 0).sum()) / count if count else None))
+                transfers.append(
+                    Transfer(name, model, judge, count, int((column > 0).sum()) / count if count else None)
+                )
         return published(Comparison(scores, transfers, results), store, write, runner.can_go_on)

@@ -56,20 +56,34 @@ def train(
     labels, method = labels_and_method(labels, method, "pgd")
     objective = method if isinstance(method, Objective) else by_name(method, METHODS, "method")
     learning_rate = None if rate is None else number(rate, "rate")
-    plan = Plan.of(objective, norm, number(eps, "eps"), model=model, epochs=epochs, batch=batch, rate=learning_rate, augment=augment, seed=config.seed)
+    plan = Plan.of(
+        objective,
+        norm,
+        number(eps, "eps"),
+        model=model,
+        epochs=epochs,
+        batch=batch,
+        rate=learning_rate,
+        augment=augment,
+        seed=config.seed,
+    )
     is_file = isinstance(images, str | Path)
     source = (config.model_copy(update={"split": None}) if is_file else config).source(images, labels, train=True)
     if test is None and isinstance(source, Source) and (len(source.splits) > 1 or config.split is not None):
         test = images
     refuse_unless(test is None, "holding images back, which test or a held-out split of DATA replaces", holdout=holdout)
-    classifier = _new(config, model, source) if isinstance(model, str) and model.startswith(NEW) else config.model(model)
+    classifier = (
+        _new(config, model, source) if isinstance(model, str) and model.startswith(NEW) else config.model(model)
+    )
     data = config.data_set(source, classifier)
     if data.class_names is not None and classifier.class_names is None:
         data.classifier = classifier = copy.copy(classifier)
         classifier.class_names = list(data.class_names)
     learning, judging = config.held_out(data, test, 0.1 if holdout is None else holdout, MOST_AUDITED)
     if not data.labelled or not judging.labelled:
-        raise InputError(f"Training needs labels, and so does its test; {(judging if data.labelled else data).spec} has none.")
+        raise InputError(
+            f"Training needs labels, and so does its test; {(judging if data.labelled else data).spec} has none."
+        )
 
     @cache
     def recipe() -> Any:
@@ -80,7 +94,9 @@ def train(
 
     def write(folder: Path) -> StoredTraining:
         assert trained.before is not None and trained.after is not None
-        before, after = (Accuracies.model_validate(each, from_attributes=True) for each in (trained.before, trained.after))
+        before, after = (
+            Accuracies.model_validate(each, from_attributes=True) for each in (trained.before, trained.after)
+        )
         return StoredTraining(
             recipe=recipe(),
             images=len(trained.after),
@@ -101,18 +117,33 @@ def train(
         store, is_main = None if config.out is None else Store.locate(config, recipe()), accelerator.is_main_process
         with store.claimed() if store and is_main else nullcontext():
             if store and is_main and classifier.access == "gradients":
-                store.require_same_model(signature(Evaluator(classifier, sample := data.sample(), judges=False), sample))
+                store.require_same_model(
+                    signature(Evaluator(classifier, sample := data.sample(), judges=False), sample)
+                )
             accelerator.wait_for_everyone()
             unjudged, start = list[Unjudged](), time.perf_counter()
             with Progress(objective.name, 1, config.progress and is_main) as progress:
-                trained = train_copy(accelerator, classifier, learning.readable(unjudged), held_out, plan, store and store.checkpoint(), progress.advance)
+                trained = train_copy(
+                    accelerator,
+                    classifier,
+                    learning.readable(unjudged),
+                    held_out,
+                    plan,
+                    store.checkpoint() if store else None,
+                    progress.advance,
+                )
             seconds = time.perf_counter() - start
             return published(trained, store, write) if is_main else trained
 
 
 def _new(config: Config, spec: str, source: Source | MemorySource) -> Classifier:
     """A network for the data's classes, at the size of its first image unless `size` says otherwise."""
-    refuse_unless(False, "a trained MODEL; a new network starts from random weights", weights=config.weights, weights_key=config.weights_key)
+    refuse_unless(
+        False,
+        "a trained MODEL; a new network starts from random weights",
+        weights=config.weights,
+        weights_key=config.weights_key,
+    )
     names = config.class_names
     if isinstance(source, MemorySource):
         labels = data_set(source, Classifier(nn.Identity())).labels
@@ -124,7 +155,9 @@ def _new(config: Config, spec: str, source: Source | MemorySource) -> Classifier
         count = len(names) if names else 1 + max(whole_number(text) or 0 for text in texts)
     if not 2 <= count <= UNKNOWN:
         raise InputError(f"A new network can have from 2 to {UNKNOWN:,} classes, but the labels make {count:,}.")
-    channels, height, width = data_set(source, Classifier(nn.Identity(), class_names=names or list(map(str, range(count))))).shape
+    channels, height, width = data_set(
+        source, Classifier(nn.Identity(), class_names=names or list(map(str, range(count))))
+    ).shape
     size = config.size or (height, width)
     classifier = Classifier(
         new_network(spec, torch.Size([channels, *size]), count, config.seed),

@@ -106,14 +106,21 @@ def universal(
     threat = Threat(get_norm(norm or "linf"), 10 / 255 if eps is None else number(eps, "eps"))
     if threat.norm not in (LINF, L2) or not threat.eps:
         raise InputError("A universal perturbation needs the norm linf or l2, and an eps above 0.")
-    if isinstance(apply, str | Path) and isinstance(config.out, Path) and Path(apply).resolve().parent == config.out.resolve():
+    if (
+        isinstance(apply, str | Path)
+        and isinstance(config.out, Path)
+        and Path(apply).resolve().parent == config.out.resolve()
+    ):
         raise InputError(f"{config.out} holds the perturbation that is applied; choose another --out.")
     applied = load_perturbation(apply) if isinstance(apply, str | Path) else apply
 
     source = config.source(images, labels)
     data = config.data_set(source, classifier := config.model(model), target)
     if not isinstance(transfer, Mapping):
-        transfer = {str(each) if isinstance(each, str | Path) else f"model {n}": each for n, each in enumerate(listed(transfer), 2)}
+        transfer = {
+            str(each) if isinstance(each, str | Path) else f"model {n}": each
+            for n, each in enumerate(listed(transfer), 2)
+        }
     others = {name: config.other_model(each) for name, each in transfer.items()}
     if applied is None:
         learning, judging = config.held_out(data, test, 0.2 if holdout is None else holdout)
@@ -124,17 +131,28 @@ def universal(
 
     @cache
     def recipe() -> Any:
-        settings = chosen.settings() | {"judged_on": judging.fingerprint()[:16]} if applied is None else {"applied": digest(*applied.state_dict().values())[:16]}
+        settings = (
+            chosen.settings() | {"judged_on": judging.fingerprint()[:16]}
+            if applied is None
+            else {"applied": digest(*applied.state_dict().values())[:16]}
+        )
         fields = {"norm": purpose.norm, "eps": [purpose.eps], "attack": purpose.method, "settings": settings}
-        return config.recipe("universal", {classifier.name: data}, [*others.values()], target=target, save_images=save_images, **fields)
+        return config.recipe(
+            "universal", {classifier.name: data}, [*others.values()], target=target, save_images=save_images, **fields
+        )
 
     def write(folder: Path) -> StoredUniversal:
-        named, shown = {each for verdict in found.verdicts for each, _ in verdict.destinations} | {purpose.target or 0}, []
+        named, shown = (
+            {each for verdict in found.verdicts for each, _ in verdict.destinations} | {purpose.target or 0},
+            [],
+        )
         if not found.perturber.is_per_image:
             picture, factor = magnified(found.perturber.sample(1, config.seed)[0])
             shown.append((f"The perturbation × {factor:.3g}", {"": picture}))
             save_picture(picture, folder / "perturbation.png", None)
-        write_whole(folder / "images.csv", csv_text([("index", "name", "label", "clean_prediction", "prediction"), *rows]))
+        write_whole(
+            folder / "images.csv", csv_text([("index", "name", "label", "clean_prediction", "prediction"), *rows])
+        )
         return StoredUniversal(
             recipe=recipe(),
             images=found.verdicts[0].images,
@@ -152,7 +170,11 @@ def universal(
 
     with opened(config, recipe) as store:
         unjudged, start = list[Unjudged](), time.perf_counter()
-        found = Universal(applied, None, None) if applied else _fit(config, chosen, purpose, data, learning, unjudged, store)
+        found = (
+            Universal(applied, None, None)
+            if applied
+            else _fit(config, chosen, purpose, data, learning, unjudged, store)
+        )
         seconds, sample = time.perf_counter() - start, judging.sample()
         if store is not None and applied is None:
             found.save(store.folder)
@@ -160,13 +182,21 @@ def universal(
         evaluators = {name: Evaluator(each, each.fitted(sample), seed=config.seed) for name, each in models.items()}
         evaluation = TransferEvaluation(evaluators, purpose, config.seed)
         check = config.accuracy_check(next(iter(evaluators.values())), data) if applied and data.labelled else None
-        rows, strips = _judge(config, found.perturber, evaluation, judging, unjudged, store if save_images else None, check)
+        rows, strips = _judge(
+            config, found.perturber, evaluation, judging, unjudged, store if save_images else None, check
+        )
         perturber = found.perturber if applied else found.perturber.to(sample.device)
         return published(replace(found, perturber=perturber, verdicts=tuple(evaluation.verdicts())), store, write)
 
 
 def _fit(
-    config: Config, method: Method, purpose: Purpose, data: DataSet, learning: DataSet, unjudged: list[Unjudged], store: Store | None
+    config: Config,
+    method: Method,
+    purpose: Purpose,
+    data: DataSet,
+    learning: DataSet,
+    unjudged: list[Unjudged],
+    store: Store | None,
 ) -> Universal:
     """The class to leave is the model's own answer, so labels serve only to check its accuracy."""
     with borrowed(data.classifier, config.seed), Progress(method.name, 1, config.progress) as progress:
@@ -177,7 +207,7 @@ def _fit(
         pool = Pool.of(labelled_by(model, batch, check) for batch in learning.readable(unjudged))
         model.require_class(purpose.target or 0)
         prepare_for_fitting(model)
-        fitted = fit_aimed(method, model, pool, purpose, progress.advance, store and store.checkpoint())
+        fitted = fit_aimed(method, model, pool, purpose, progress.advance, store.checkpoint() if store else None)
         judged = fitted if fitted.is_per_image else method.best_sample(model, pool, fitted)
     return Universal(judged, None if isinstance(fitted, Pattern) else fitted, len(pool))
 
@@ -198,10 +228,15 @@ def _judge(
             perturbed = perturber.perturb(batch.images, config.seed)
             if save_in is not None:  # what is judged is what is saved
                 perturbed = _on_grid(batch.images, perturbed, perturber.purpose)
-            answers, labels = evaluation.add(batch, perturbed), [None] * len(batch) if batch.labels is None else batch.labels.tolist()
+            answers, labels = (
+                evaluation.add(batch, perturbed),
+                [None] * len(batch) if batch.labels is None else batch.labels.tolist(),
+            )
             if check is not None:
                 check(answers[0], batch.labels)
-            for row, (index, label, (before, after, noisy)) in enumerate(zip(batch.indices.tolist(), labels, answers.T.tolist(), strict=True)):
+            for row, (index, label, (before, after, noisy)) in enumerate(
+                zip(batch.indices.tolist(), labels, answers.T.tolist(), strict=True)
+            ):
                 if min(before, after, noisy) < 0:
                     unjudged.append(Unjudged(data.name(index), NOT_A_NUMBER))
                     continue
@@ -211,7 +246,10 @@ def _judge(
                     kind = "adversarial" if after not in (before, label) and target in (None, after) else "unfooled"
                     save_picture(perturbed[row], save_in.folder / kind / f"{data.file_stem(index)}.png", None)
                 if len(strips) < SHOWN and was != now:
-                    pictures = {was.split(",")[0]: batch.images[row].clone(), f"→ {now.split(',')[0]}": perturbed[row].clone()}
+                    pictures = {
+                        was.split(",")[0]: batch.images[row].clone(),
+                        f"→ {now.split(',')[0]}": perturbed[row].clone(),
+                    }
                     strips.append((f"Image {data.name(index)}", pictures))
             progress.advance(len(batch))
     return rows, strips
@@ -240,11 +278,15 @@ def train_generator(
     **options: Any,
 ) -> Autoencoder:
     """A generator for TREMBA, fitted to fool the surrogates within a linf `eps`. `out` is the file to save it in."""
-    config = Config.of("train_generator", options, [*SEARCH_ONLY, "access", "keep_images", "weights", "weights_key", "mean", "std"])
+    config = Config.of(
+        "train_generator", options, [*SEARCH_ONLY, "access", "keep_images", "weights", "weights_key", "mean", "std"]
+    )
     if not listed(surrogates) or steps < 1 or not (bound := Threat(LINF, number(eps, "eps")).eps):
         raise InputError("A generator needs at least one surrogate model, one step, and an eps above 0.")
     if out is not None and (Path(out).exists() or not Path(out).parent.is_dir()):
-        raise InputError(f"{out} {'exists already' if Path(out).exists() else 'is in no folder'}; choose another --out.")
+        raise InputError(
+            f"{out} {'exists already' if Path(out).exists() else 'is in no folder'}; choose another --out."
+        )
     source, first = config.source(images, labels), config.model(listed(surrogates)[0])
     others = [as_classifier(config.other_model(each), first.device) for each in listed(surrogates)[1:]]
     data = config.data_set(source, first, target)

@@ -14,7 +14,7 @@ def tune_memory(models: Iterable[Any]) -> None:
     """Before the first pass.
 
     glibc hands a pass's activations back to the system, and the next pass would pay for fresh pages. oneDNN compiles a
-    kernel for each convolution and batch size; as images finish, every size comes up, and its default 1,024 take 400 MB.
+    kernel per convolution and batch size; every size comes up as images finish, and the usual 1,024 take 400 MB.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)

@@ -25,10 +25,11 @@ class Settings:
     name: ClassVar[str] = "custom"
 
     def __post_init__(self) -> None:
+        kind: type = type(self)
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not field.default:
                 try:
-                    object.__setattr__(self, field.name, _validator(type(self), field).validate_python(value))
+                    object.__setattr__(self, field.name, _validator(kind, field).validate_python(value))
                 except ValidationError as error:
                     raise InputError(f"{self.name}: {field.name} must be {expected(error)}, not {value!r}.") from None
 
@@ -49,7 +50,7 @@ def _validator(kind: type, field: dataclasses.Field) -> TypeAdapter:
     if annotation is int:
         annotation = Annotated[int, Field(**limits)]  # type: ignore[arg-type]
     elif annotation in (float, float | None):
-        number = Annotated[float, Field(**limits, allow_inf_nan=False), BeforeValidator(fraction)]  # type: ignore[arg-type]
+        number = Annotated[float, Field(**limits, allow_inf_nan=False), BeforeValidator(fraction)]
         annotation = number if annotation is float else number | None
     return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
 

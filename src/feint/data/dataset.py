@@ -108,7 +108,7 @@ class DataSet(ABC):
 
     def readable(self, unjudged: list[Unjudged], most: int | None = None) -> Iterator[Batch]:
         """The images that can be read. The others are added to `unjudged`."""
-        for batch in (part for batch in self.batches() for part in batch.blocks(most or len(batch))):
+        for batch in (part for whole in self.batches() for part in whole.blocks(most or len(whole))):
             pairs = zip(batch.indices.tolist(), batch.errors or (), strict=False)
             unjudged += [Unjudged(name=self.name(index), cause=error) for index, error in pairs if error]
             if len(real := batch.readable()):

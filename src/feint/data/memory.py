@@ -103,7 +103,8 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
         if image is None or (label is None and len(item) > 1):
             raise InputError(f"The data set's items have the keys {list(item)}; name them `image` and `label`.")
         return image, label
-    return (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+    image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+    return image, label
 
 
 def _as_batch(collated: Any) -> Batch:
@@ -112,7 +113,7 @@ def _as_batch(collated: Any) -> Batch:
 
 def _spooled(batches: Iterable[Any]) -> Batch:
     """A stream that can be read only from its start goes to a temporary file, so that memory stays flat."""
-    count, shape, labels = 0, None, []
+    count, shape, labels = 0, None, list[Tensor]()
     with tempfile.TemporaryFile() as file:
         for batch in map(_as_batch, batches):
             if batch.images.shape[1:] != (shape := shape or batch.images.shape[1:]):

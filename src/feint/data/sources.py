@@ -25,10 +25,10 @@ class Source:
     targets: Sequence[str] | None = None
     place: Callable[[int], str] = "Image {}".format  # where an image's label is written, for messages
     class_names: Sequence[str] | None = None  # for labels that are numbers
-    spec: str = ""  # the DATA that it was opened from
     split: str | None = None
     splits: Sequence[str] = ()  # all that there were to choose from
     pixel_range: tuple[float, float] | None = None  # as the user states it
+    spec: str = ""  # the DATA that it was opened from
 
     @property
     def has_file_per_image(self) -> bool:

@@ -46,7 +46,12 @@ class Certificate(Reported):
 
 
 def certify_batch(
-    evaluator: Evaluator, batch: Batch, smoothing: Smoothing | None, seed: int, check: AccuracyCheck | None, progress: Callable[[float], None]
+    evaluator: Evaluator,
+    batch: Batch,
+    smoothing: Smoothing | None,
+    seed: int,
+    check: AccuracyCheck | None,
+    progress: Callable[[float], None],
 ) -> tuple[Certificate, Tensor]:
     """Also the answers of the model itself, which are -1 where it has none."""
     with evaluator.active(batch.noise_seed(seed)):

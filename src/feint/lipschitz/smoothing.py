@@ -27,7 +27,9 @@ class Smoothing:
         if not (0 < self.sigma < math.inf and self.samples >= 1 and 0 < self.confidence < 1):
             raise InputError("Smoothing needs a sigma above 0, at least 1 sample, and a confidence between 0 and 1.")
 
-    def certify(self, evaluator: Evaluator, images: Tensor, labels: Tensor, keys: Tensor, progress: Callable[[float], None]) -> tuple[Tensor, Tensor]:
+    def certify(
+        self, evaluator: Evaluator, images: Tensor, labels: Tensor, keys: Tensor, progress: Callable[[float], None]
+    ) -> tuple[Tensor, Tensor]:
         """The smoothed model's classes, with -1 where it abstains, and their l2 radii.
 
         A wrong class gets no radius, so no further samples are spent on it.
@@ -35,7 +37,13 @@ class Smoothing:
         answers = self._answers(evaluator, images, random.derive(keys, 0), GUESSES, lambda _: None)
         guess, radius = _commonest(answers), images.new_zeros(len(images))
         if (right := guess == labels).any():
-            votes = self._answers(evaluator, images[right], random.derive(keys[right], 1), self.samples, lambda share: progress(share * len(images)))
+            votes = self._answers(
+                evaluator,
+                images[right],
+                random.derive(keys[right], 1),
+                self.samples,
+                lambda share: progress(share * len(images)),
+            )
             radius[right] = self.radius((votes == labels[right, None]).sum(1)).to(radius)
         is_sure = torch.where(right, radius > 0, self.leads_clearly(answers, guess))
         return torch.where(is_sure, guess, -1), radius
@@ -57,7 +65,9 @@ class Smoothing:
         share = betaincinv(counts.clip(min=1), self.samples - counts + 1, 1 - self.confidence) * (counts > 0)
         return torch.from_numpy(self.sigma * ndtri(share.clip(min=0.5))).float().to(votes.device)
 
-    def _answers(self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int, progress: Callable[[float], None]) -> Tensor:
+    def _answers(
+        self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int, progress: Callable[[float], None]
+    ) -> Tensor:
         answers = keys.new_empty(len(images), count)
         for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
             uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from feint.core.files import write_whole
+from feint.core.files import csv_text, write_whole
 from feint.core.findings import Finding
 from feint.core.text import Table
 from feint.errors import InputError
@@ -21,7 +21,6 @@ from feint.report.describe import describe, reason
 from feint.report.page import Section, printable
 from feint.runs import tables
 from feint.runs.schema import Stored, StoredComparison, read_result
-from feint.runs.store import csv_text
 
 COLOURS = {"PASSED": "green", "FAILED": "red", "INCONCLUSIVE": "yellow"}
 

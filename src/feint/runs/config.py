@@ -149,12 +149,13 @@ class Config(BaseModel):
             raise InputError("--test shares files with DATA; judge on other images, or leave it out to hold some back.")
         if held.shape != data.shape:
             raise InputError(
-                f"The test images must have the shape of the others, {tuple(data.shape)}, not {tuple(held.shape)}; give --size."
+                f"The test images must have the shape of the others, {tuple(data.shape)}, not {tuple(held.shape)}; "
+                "give --size."
             )
         return data, held
 
     def accuracy_check(self, evaluator: Evaluator, data: DataSet, always: bool = False) -> AccuracyCheck | None:
-        """Unless it is wanted `always`, tensors that are at hand get only the warning, as experiments often use toys."""
+        """Unless it is wanted `always`, tensors get only the warning, as experiments often use toy models."""
         is_wanted = always or not is_at_hand(data)
         return accuracy_check(evaluator, len(data), data.every) if is_wanted and not self.allow_chance else None
 
@@ -164,10 +165,10 @@ class Config(BaseModel):
         return is_small if self.keep_images is None else self.keep_images
 
     def recipe(
-        self, command: str, sets: Mapping[str, DataSet], others: Sequence[Classifier] = (), **fields: Any
+        self, command: str, sets: Mapping[str, DataSet], others: Sequence[Classifier] = (), /, **fields: Any
     ) -> Recipe:
         data = next(iter(sets.values()))
-        usual = {"target": None, "queries": None, "save_images": False}
+        usual: dict[str, Any] = {"target": None, "queries": None, "save_images": False}
         if (target := fields.get("target")) is not None:
             fields["target"] = str(target) if isinstance(target, str | int) else "column"
         return Recipe(

@@ -86,7 +86,7 @@ class WorkerPool(ExitStack):
         return self
 
     def map(self, tasks: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
-        """`runner.work(*task)` in order. Workers get only so far ahead of the slowest task, which bounds what is held."""
+        """`runner.work(*task)` in order. Workers get only so far ahead of the slowest task, to bound memory."""
         waiting, deaths, done = deque(range(len(tasks))), [0] * len(tasks), dict[int, bytes]()
         for due in range(len(tasks)):
             while due not in done:
@@ -158,7 +158,8 @@ class WorkerPool(ExitStack):
 
         if address == "local" or str(self._device).startswith("cuda:"):
             raise InputError(
-                "--ray-address joins a running cluster, which gives each worker its GPU; for this machine alone, use --workers."
+                "--ray-address joins a running cluster, which gives each worker its GPU; "
+                "for this machine alone, use --workers."
             )
         try:
             if match := re.fullmatch(r"([\w.-]+):(\d+)", address):

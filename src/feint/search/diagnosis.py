@@ -141,7 +141,7 @@ def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
         yield Finding(
             "noisy-model",
             "The model gives different scores for the same image.",
-            f"Each step used EOT with {EOT_SAMPLES} samples, and each verdict is the majority of {VOTES} fresh answers.",
+            f"Each step used EOT with {EOT_SAMPLES} samples, and each verdict is a vote of {VOTES} fresh answers.",
         )
     if failures := seen.failures:
         yield Finding(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 from unittest.mock import patch
 
@@ -15,23 +14,21 @@ from torch.nn.utils import parametrize
 
 from feint.auditing.audit import Audit
 from feint.core.batch import Batch, split
-from feint.core.checkpoint import CHECKPOINT, Checkpoint
-from feint.core.classifier import Classifier, Model, as_classifier, choose_device
-from feint.core.files import digest
+from feint.core.checkpoint import Checkpoint
+from feint.core.classifier import Classifier, choose_device
 from feint.core.findings import Finding
 from feint.core.modules import copied
 from feint.core.norms import L2, LINF, get_norm
 from feint.core.random import seeded
 from feint.core.result import Reported, Result
-from feint.core.settings import by_name
 from feint.core.threat import Threat
 from feint.errors import InputError
 from feint.generators.fitting import Advance, Pool
 from feint.lipschitz.constraint import constrain, release
 from feint.models.networks import Blueprint, Network, is_lipschitz
-from feint.search.job import Job
 from feint.search.block import search_all
-from feint.training import METHODS, Objective, export
+from feint.search.job import Job
+from feint.training import Objective, export
 from feint.training.certifiable import Transport
 from feint.training.collapse import collapse
 from feint.training.loop import Loop, Schedule
@@ -57,7 +54,9 @@ class Trained(Reported):
 
     @property
     def conclusive(self) -> bool:
-        return not any(finding.inconclusive for finding in self.warnings) and (self.after is None or self.after.conclusive)
+        return not any(finding.inconclusive for finding in self.warnings) and (
+            self.after is None or self.after.conclusive
+        )
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ import psutil
 import pytest
 import torch
 from faulty_model import logged
+from feint.cli.request import Request
+from feint.cli.site import Order, Site
 from folders import contents
 
 import feint.demo
 from feint.cli import crew
-from feint.cli.request import Request
-from feint.cli.site import Order, Site
 from feint.search.job import Job
 
 DATA = [

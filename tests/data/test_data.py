@@ -16,8 +16,9 @@ from torch import nn
 import feint
 from feint.data import limits
 from feint.data.classes import imagenet_names, read_classes
-from feint.data.files import DataSet, open_source
+from feint.data.files import open_source
 from feint.data.images import UnreadableImage, read_image
+from feint.runs.config import data_set
 
 
 def model(classes=3, names=None, channels=3):
@@ -31,7 +32,7 @@ def write(path, shade=0, size=(4, 4)):
 
 
 def read(path, classifier=None, split=None, pixel_range=None, **options):
-    (batch,) = DataSet(
+    (batch,) = data_set(
         open_source(str(path), None, False, split, pixel_range), classifier or model(), **options
     ).batches()
     return batch
@@ -172,7 +173,7 @@ def test_a_named_set_is_read_through_torchvision(tmp_path):
     for split in ("train", "t10k"):
         (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 2, 4, 4) + bytes([7] * 16 + [9] * 16))
         (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, 2) + bytes([2, 1]))
-    (batch,) = DataSet(open_source("mnist", tmp_path), model(channels=1)).batches()
+    (batch,) = data_set(open_source("mnist", tmp_path), model(channels=1)).batches()
     assert (shades(batch), batch.labels.tolist()) == ([7, 9], [2, 1])
 
 

@@ -15,16 +15,17 @@ import json, resource, sys
 import psutil
 from pathlib import Path
 import feint
-from feint.data.files import DataSet, open_source
+from feint.data.files import open_source
+from feint.runs.config import data_set
 from feint.runs.schema import read_result
 
 model, causes = feint.load_model("demo:standard", device="cpu"), {}
-DataSet(open_source("demo:fashion"), model)
+data_set(open_source("demo:fashion"), model)
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 for path in Path(sys.argv[1]).iterdir():
     try:
-        read_result(path) if path.is_dir() else DataSet(open_source(str(path)), model)
+        read_result(path) if path.is_dir() else data_set(open_source(str(path)), model)
     except feint.InputError as error:
         causes[path.name] = str(error)
 print(json.dumps(causes))

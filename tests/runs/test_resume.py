@@ -22,8 +22,8 @@ COMMANDS = {
     "train": ["-m", "fgsm", "--epochs", "8", "--batch", "16", "--holdout", "0.03"],
 }
 SMALL_STEPS = """
-import feint.cli.main, feint.cli.site, feint.core.checkpoint
-feint.cli.site.MOST_PER_BLOCK, feint.core.checkpoint.Checkpoint.is_due = 16, True
+import feint.cli.main, feint.runs.runner, feint.core.checkpoint
+feint.runs.runner.MOST_PER_BLOCK, feint.core.checkpoint.Checkpoint.is_due = 16, True
 feint.cli.main.run()
 """
 UNBROKEN = {}

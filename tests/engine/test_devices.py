@@ -43,7 +43,6 @@ COMMANDS = [
 def device(request, monkeypatch):
     if request.param == "real" and choose_device().type == "cpu":
         pytest.skip("needs an accelerator")
-    monkeypatch.setattr("feint.cli.ending.write_report", lambda *_: None)  # it is drawn from the stored result
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)
     with Accelerator() if request.param == "simulated" else nullcontext():
         yield DEVICE if request.param == "simulated" else choose_device()

@@ -14,7 +14,7 @@ from feint.generators.autoencoder import Autoencoder
 from feint.generators.base import Purpose
 from feint.models.networks import BODIES, Blueprint, Network
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 FILES = STORED / "format-1-files"
 
 

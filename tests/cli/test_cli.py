@@ -12,7 +12,7 @@ import feint
 from feint.data.images import read_image, to_image
 
 DEMO = "demo:standard", "demo:fashion"
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def result(folder):
