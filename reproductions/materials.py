@@ -14,7 +14,7 @@ from feint.runs.config import data_set
 def load_images(data: str, model: feint.Classifier, count: int | None = None, start: int = 0) -> tuple[Tensor, Tensor]:
     """Images of any DATA, as this model reads them, and their labels."""
     images = data_set(open_source(data), model)
-    batches = list(data_set.batches(data_set.indices[start:][:count]))
+    batches = list(images.batches(images.indices[start:][:count]))
     return torch.cat([batch.images for batch in batches]), torch.cat([batch.labels for batch in batches])
 
 
