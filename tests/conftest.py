@@ -1,4 +1,7 @@
+import os
+import secrets
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +14,23 @@ from feint.runs.config import data_set
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cluster_settings():
+    """Any Ray that a test starts stays on loopback, and has no dashboard process and no usage reports.
+
+    That process is started even when the dashboard and usage reports are off, and asks the cloud
+    providers' metadata addresses where it is. Ray has no option against it, nor one for loopback on Linux.
+    """
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment["RAY_AUTH_TOKEN"] = secrets.token_hex()  # without one, Ray writes its own to the home folder
+    with (
+        patch.dict(os.environ, environment),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.services.start_api_server", return_value=(None, None)),
+    ):
+        yield
 
 
 @pytest.fixture
@@ -46,7 +66,13 @@ def cli(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def faulty(cli, tmp_path, monkeypatch):
+def no_charts(monkeypatch):
+    """For tests that write many reports and look at none."""
+    monkeypatch.setattr("feint.report.charts.svg", lambda chart: b"")
+
+
+@pytest.fixture
+def faulty(cli, no_charts, tmp_path, monkeypatch):
     """The MODEL of faulty_model.py, logging to `log`, for runs in blocks of 16 images."""
     monkeypatch.setenv("PASS_LOG", str(tmp_path / "log"))
     monkeypatch.setattr("feint.runs.runner.MOST_PER_BLOCK", 16)

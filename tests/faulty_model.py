@@ -1,7 +1,7 @@
 """A MODEL for the command line that logs its passes and, as the environment says, meets with an accident.
 
 PASS_LOG names the log. ACCIDENT is `KIND IMAGES`: it happens once, to the first process that has seen so many.
-Passes on more than four images wait for the file HOLD_UNTIL, if that is set.
+The process PARENT has no accident, and does not wait; in others, a pass on a block waits for the file HOLD_UNTIL.
 """
 
 import os
@@ -31,8 +31,13 @@ def fill_the_disk():
             path.with_name(f".{path.name}.part").symlink_to("/dev/full")
 
 
+def press_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    signal.raise_signal(signal.SIGINT)
+
+
 ACCIDENTS = {
-    "ctrl-c": lambda: os.kill(os.getpid(), signal.SIGINT),
+    "ctrl-c": press_ctrl_c,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "full-disk": fill_the_disk,
 }
@@ -47,8 +52,10 @@ class Logged(nn.Module):
         log = Path(os.environ["PASS_LOG"])
         with log.open("a") as stream:
             stream.write(f"{os.getpid()} {len(x)}\n")
-        deadline = time.monotonic() + 60
-        while "HOLD_UNTIL" in os.environ and len(x) > 4 and not os.path.exists(os.environ["HOLD_UNTIL"]):
+        if os.environ.get("PARENT") == str(os.getpid()):
+            return self.network(x)
+        deadline = time.monotonic() + 100
+        while "HOLD_UNTIL" in os.environ and len(x) > 8 and not os.path.exists(os.environ["HOLD_UNTIL"]):
             assert time.monotonic() < deadline
             time.sleep(0.01)
         self.seen += len(x)

@@ -1,9 +1,19 @@
-"""Comparing output folders."""
+"""Reading and comparing output folders."""
 
+import csv
 import json
 from pathlib import Path
 
 from safetensors.torch import load_file
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def rows(folder):
+    with open(Path(folder, "images.csv"), newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def without_times(value):

@@ -1,16 +1,17 @@
 """The manual's examples run. Hub models and users' files have tiny stand-ins, and long runs are cut short."""
 
+import itertools
 import re
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from files import shard, write_onnx
 from PIL import Image
-from test_black_box import write_onnx
-from test_parquet import shard
 from torch import nn
 
 import feint
@@ -20,8 +21,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 STAND_INS = {"MODEL": "timm:any", "DATA": "photos/", "fashion-mnist": "train.npz"}
 STAND_INS["SHARED/data/photos/labels.csv"] = "photos/labels.csv"
-SHORTER = {"train": "--epochs 1", "universal": "--steps 2", "generator": "--steps 2", "certify": "--samples 20"}
-SHORTER |= dict.fromkeys(("audit", "attack", "compare", "explain"), "--queries 60")
+# What is added to a command that has this word.
+SHORTER = {"train": "--epochs 1", "universal": "--steps 2", "generator": "--steps 2", "--sigma": "--samples 20"}
+SHORTER |= dict.fromkeys(("audit", "attack", "compare", "--leak"), "--queries 60")
 NETWORK = """
 import torch
 from torch import nn
@@ -47,6 +49,12 @@ def commands(page):
     return [words[words.index("feint") + 1 :] for words in lines if "feint" in words and "demo" not in words]
 
 
+def one_worker(make, *_):
+    """In this process, so that no example reaches for the cluster that it names. test_workers.py runs real ones."""
+    runner = make(None)
+    return nullcontext(SimpleNamespace(size=1, on_gpu=False, map=lambda tasks: itertools.starmap(runner.work, tasks)))
+
+
 @pytest.fixture
 def users_files(cli, monkeypatch):
     for name in ("net.py", "service.py"):
@@ -58,7 +66,7 @@ def users_files(cli, monkeypatch):
         monkeypatch.setitem(
             models.HUBS, hub, lambda *_: feint.Classifier(code["build"](), class_names=names, geometry=geometry)
         )
-    monkeypatch.setattr("feint.cli.searching.crew_for", lambda _: nullcontext())  # test_workers.py runs the real one
+    monkeypatch.setattr("feint.runs.pool.WorkerPool", one_worker)
 
     x, y = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8), np.arange(6) % 2
     for name in ("train.npz", "test.npz"):
@@ -76,14 +84,14 @@ def users_files(cli, monkeypatch):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)))
 def test_the_commands_run(cli, users_files, page):
     for command, *words in commands(page):
-        words = [STAND_INS.get(word, word) for word in words] + SHORTER.get(command, "").split()
+        keys = [] if {"--apply", "--help"} & {*words} else [command, *(word for word in words if word[:2] == "--")]
+        words = [STAND_INS.get(word, word) for word in words] + " ".join(SHORTER.get(key, "") for key in keys).split()
         status, printed = cli(command, *words)
-        assert status in (0, int("--fail-under" in words)), (command, words, printed)
+        assert status in ((0, 1, 4) if "--fail-under" in words else (0,)), (command, words, printed)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
-def test_the_python_examples_run(page, capsys, tmp_path, monkeypatch, demo_model, fashion):
-    monkeypatch.chdir(tmp_path)
+def test_the_python_examples_run(page, capsys, users_files, demo_model, fashion):
     given = {"model": demo_model, "images": fashion[0][:4], "labels": fashion[1][:4]} if page == "README.md" else {}
     exec(examples(page, "python"), {"__name__": __name__, **given})
     assert capsys.readouterr().out

@@ -194,7 +194,7 @@ def test_a_damaged_image_is_named_and_text_stays_text(cli, table, command):
 
 
 def test_a_damaged_image_among_those_that_judge_a_training(cli, table):
-    words = "train", "demo:standard", "demo:fashion", "--limit", "20", "--test", *table, *COMMANDS["train"]
+    words = "train", "demo:standard", "demo:fashion", "--limit", "20", "--test", *table, *COMMANDS["train"][:-2]
     assert cli(*words, "--out", "out")[0] == 0
     assert len(json.loads(Path("out/result.json").read_text())["unjudged"]) == 1
 
@@ -214,7 +214,8 @@ def test_nan_for_one_image_is_that_images_error(cli, command):
     )
     more = ["--test", "data.npz", "--limit", "20"] * (command in ("universal", "train"))
     data = "demo:fashion" if more else "data.npz"
-    status, printed = cli(command, "model.py:build", data, *COMMANDS[command], *more, "--out", "out")
+    words = [*COMMANDS[command][:-2], *more] if more else COMMANDS[command]  # --test replaces --holdout
+    status, printed = cli(command, "model.py:build", data, *words, "--out", "out")
     assert status == 0, printed
     (image,) = json.loads(Path("out/result.json").read_text())["unjudged"]
     assert image["name"] == "7" and "NaN" in image["cause"]
@@ -252,7 +253,7 @@ def test_accuracy_near_chance_stops_a_stored_perturbation_from_being_judged(cli)
 
 @pytest.mark.parametrize("command", [command for command in COMMANDS if command != "certify"])
 def test_an_eps_of_8_suggests_8_over_255(cli, command):
-    status, printed = cli(command, "demo:standard", "demo:fashion", "--eps", "8")
+    status, printed = cli(command, "demo:standard", "demo:fashion", "--eps", "8", *["--leak"] * (command == "explain"))
     assert status == 2 and "8/255" in printed
 
 
@@ -263,7 +264,7 @@ def test_a_constant_model_is_never_called_sturdy(cli, command):
     status, printed = cli(
         command, "model.py:build", "demo:fashion", "--limit", "40", "--eps", "0.1", *words, "--out", "out"
     )
-    assert status == 0 and "do not change with the image" in printed
+    assert status == 4 and "do not change with the image" in printed
     assert json.loads(Path("out/result.json").read_text()).get("robust_accuracy", 0) == 0
 
 

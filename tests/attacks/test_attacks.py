@@ -151,7 +151,8 @@ def test_any_image_shape(shape, norm):
         ({"norm": "l7"}, "Unknown norm"),
         ({"attack": "pdg"}, "Unknown attack"),
         ({"queries": 0}, "at least 1"),
-        ({"model": "resnet50"}, "nn.Module"),
+        ({"model": "resnet50"}, "timm:NAME"),
+        ({"model": 50}, "nn.Module"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(change, message):
@@ -168,7 +169,7 @@ def test_bad_input_is_refused_with_its_cause(change, message):
         {"loss": "hinge"},
         {"step_size": float("nan")},
         {"alpha": float("inf")},
-        {"alpha": "2/255"},
+        {"alpha": "much"},
         {"alpha": 0.01, "step_size": PGD().settings()["step_size"]},
     ],
 )
@@ -178,10 +179,10 @@ def test_bad_settings_are_refused(settings):
 
 
 def test_settings_given_as_text_may_be_fractions():
-    assert get_attack("mi-fgsm", {"alpha": "0.5/255", "decay": "1/2"}) == ATTACKS["mi-fgsm"](alpha=0.5 / 255, decay=0.5)
+    assert get_attack("mi-fgsm:alpha=0.5/255,decay=1/2") == ATTACKS["mi-fgsm"](alpha=0.5 / 255, decay=0.5)
     for text in ("1/0", "2/", "1/2/3"):
         with pytest.raises(feint.InputError, match="alpha must be a number"):
-            get_attack("pgd", {"alpha": text})
+            get_attack(f"pgd:alpha={text}")
 
 
 @pytest.mark.parametrize(("name", "norm"), [(name, norm) for name in STEPPED for norm in ATTACKS[name].norms])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from onnx import TensorProto, helper, numpy_helper, save_model
+from files import write_onnx
 from scipy.fft import idctn
 from toys import Counting, Wrapped, distance_to_boundary, linear
 
@@ -174,25 +174,6 @@ def test_a_surrogate_saves_queries(demo_model, fashion):
     assert aided.backward_passes == 0 and "transfer" in aided.found_by
     with pytest.raises(feint.InputError, match="needs the model's 10 classes, but has 20"):
         feint.audit(demo_model, images, labels, **arguments, surrogate=Wrapped(cousin, after=lambda z: z.repeat(1, 2)))
-
-
-def write_onnx(path, model, shape, layout="NCHW", label=False):
-    weight, bias = (value.detach().float() for value in model[1].parameters())
-    if layout == "NHWC":
-        weight = weight.view(-1, *shape[1:]).permute(0, 2, 3, 1).flatten(1)
-        shape = [shape[0], *shape[2:], shape[1]]
-    nodes = [
-        helper.make_node("Flatten", ["x"], ["flat"]),
-        helper.make_node("Gemm", ["flat", "w", "b"], ["z"], transB=1),
-        helper.make_node("Softmax", ["z"], ["p"]),
-        helper.make_node("ArgMax", ["z"], ["label"], axis=1, keepdims=0),
-    ]
-    outputs = [helper.make_tensor_value_info("label", TensorProto.INT64, shape[:1])]
-    outputs += [] if label else [helper.make_tensor_value_info("p", TensorProto.FLOAT, [shape[0], len(bias)])]
-    constants = [numpy_helper.from_array(weight.numpy(), "w"), numpy_helper.from_array(bias.numpy(), "b")]
-    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)]
-    graph = helper.make_graph(nodes, "linear", inputs, outputs, constants)
-    save_model(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

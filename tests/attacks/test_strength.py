@@ -8,7 +8,7 @@ Each limit lies a little above the worst of nine seeds, which also leaves room f
 import pytest
 
 import feint
-from feint.attacks import ATTACKS, TREMBA, get_attack
+from feint.attacks import ATTACKS, TREMBA
 
 # Two images that nothing here breaks, so that the cost of giving up counts too.
 STURDY = [2, 3]
@@ -82,8 +82,7 @@ def search(fashion):
         if method == "tremba":
             generator = feint.train_generator(load("demo:standard"), images[-64:], labels[-64:], eps=0.15, steps=10)
             return feint.attack(*problem, TREMBA(generator=generator), **options)
-        name, *settings = method.split(":")
-        return feint.attack(*problem, get_attack(name, dict(pair.split("=") for pair in settings)), **options)
+        return feint.attack(*problem, method, **options)
 
     return run
 

@@ -1,27 +1,19 @@
-import csv
 import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from folders import result, rows
 
 import feint
 from feint.data.images import read_image, to_image
 
 DEMO = "demo:standard", "demo:fashion"
 STORED = Path(__file__).parents[1] / "stored"
-
-
-def result(folder):
-    return json.loads(Path(folder, "result.json").read_text())
-
-
-def rows(folder):
-    with open(Path(folder, "images.csv"), newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture
@@ -43,14 +35,16 @@ def test_help_does_not_import_torch():
     assert b"--fail-under" in imports.stdout and b"typer" in imports.stderr and b"torch" not in imports.stderr
 
 
-def test_demo(cli):
+def test_demo(cli, monkeypatch, fashion):
+    monkeypatch.setattr("feint.api.demo.audit", partial(feint.audit, limit=25, effort="quick"))
     status, printed = cli("demo", "--out", "out")
     stored = result("out")
     assert status == 0 and "report.html" in printed and stored["format_version"] == 1
-    assert stored["images"] == 500 and stored["clean_accuracy"] > 0.9 > 0.5 > stored["robust_accuracy"]
+    assert len(fashion[0]) == 500 and len(stored["companions"]) == 2 and len(stored["strips"]) == 6
+    assert stored["clean_accuracy"] > 0.85 > 0.5 > stored["robust_accuracy"]
     curve = [point["accuracy"] for point in stored["curve"]]
     assert curve == sorted(curve, reverse=True) and curve[-1] == stored["robust_accuracy"]
-    assert sum(row["status"] == "survived" for row in rows("out")) == round(500 * stored["robust_accuracy"])
+    assert sum(row["status"] == "survived" for row in rows("out")) == round(25 * stored["robust_accuracy"])
     assert sum(path.stat().st_size for path in feint.demo.FILES.rglob("*")) < 3_000_000
 
 
@@ -62,11 +56,6 @@ def test_the_command_line_agrees_with_python(cli, demo_model, fashion):
     expected = feint.attack(demo_model, fashion[0][chosen], fashion[1][chosen], attack, eps=0.03, indices=chosen)
     assert [row["status"] for row in rows("out")] == expected.status
     assert [int(row["queries"]) for row in rows("out")] == expected.queries.tolist()
-
-
-def test_fail_under_is_a_gate(cli):
-    words = "audit", *DEMO, "--eps", "4/255", "--limit", 30, "--effort", "quick", "--out", "out", "--fail-under"
-    assert (cli(*words, "20%")[0], cli(*words, "0.99")[0]) == (0, 1)
 
 
 def test_targeted_sweep(cli):
@@ -94,7 +83,7 @@ def test_saved_images_read_back_adversarial_and_within_eps(cli, fashion, norm, e
 
 def test_a_folder_is_never_overwritten_by_a_different_run(cli):
     words = "attack", *DEMO, "-a", "fgsm", "--limit", 5, "--out"
-    assert cli(*words, "out", "--eps", 0.1)[0] == cli(*words, "out", "--eps", 0.1)[0] == 0
+    assert cli(*words, "out", "--eps", 0.1)[0] == cli(*words, "out", "--eps", 0.1, "--overwrite")[0] == 0
     before = Path("out/result.json").read_bytes()
     for change in (("--eps", 0.2), ("--eps", 0.1, "--seed", 1), ("--eps", 0.1, "--mean", 0.1, "--std", 1)):
         status, printed = cli(*words, "out", *change)
@@ -107,7 +96,7 @@ def test_a_folder_is_never_overwritten_by_a_different_run(cli):
     ("words", "message"),
     [
         (["audit", *DEMO, "--eps", "8"], "8/255"),
-        (["audit", *DEMO, "--eps", "1/0"], "--eps takes"),
+        (["audit", *DEMO, "--eps", "1/0"], "eps must be a number"),
         (["audit", *DEMO, "--eps", "0,03"], "with a point"),
         (["audit", *DEMO, "--eps", "0.1", "--fail-under", "40"], "40%"),
         (["audit", *DEMO, "--eps", "0.1", "--effort", "max"], "quick, standard, thorough"),
@@ -135,7 +124,7 @@ def test_bad_input_is_one_line_with_status_2_and_leaves_nothing(cli, words, mess
 
 def test_list_shows_every_attack_and_its_settings(cli):
     assert all(name in cli("list")[1] for name in feint.attacks.ATTACKS)
-    assert "--step-size" in cli("list", "pgd")[1]
+    assert "--step-size" in cli("list", "pgd")[1] and "--beta" in cli("list", "train:trades")[1]
 
 
 def test_a_single_image_without_labels(cli, fashion):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from files import model, read, shades, write
 from PIL import Image
 from torch import nn
 
@@ -19,27 +20,6 @@ from feint.data.classes import imagenet_names, read_classes
 from feint.data.files import open_source
 from feint.data.images import UnreadableImage, read_image
 from feint.runs.config import data_set
-
-
-def model(classes=3, names=None, channels=3):
-    network = nn.Sequential(nn.Conv2d(channels, 1, 1), nn.Flatten(), nn.Linear(16, classes))
-    return feint.Classifier(network, class_names=names)
-
-
-def write(path, shade=0, size=(4, 4)):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size, (shade,) * 3).save(path, "PNG")
-
-
-def read(path, classifier=None, split=None, pixel_range=None, **options):
-    (batch,) = data_set(
-        open_source(str(path), None, False, split, pixel_range), classifier or model(), **options
-    ).batches()
-    return batch
-
-
-def shades(batch):
-    return (batch.images[:, 0, 0, 0] * 255).round().int().tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,31 +1,10 @@
-import io
-import json
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
-from test_data import model, read, shades, write
+from files import model, read, shades, shard, write
 
 import feint
 from feint.data.files import open_source
-
-
-def png(shade):
-    Image.new("L", (4, 4), shade).save(stream := io.BytesIO(), "PNG")
-    return stream.getvalue()
-
-
-def shard(path, numbers, labels, names=None, columns=("image", "label")):
-    images = [{"bytes": png(number), "path": f"{number}.png" if number % 2 else None} for number in numbers]
-    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-    table = pa.table([pa.array(images, kind), labels], columns)
-    features = {columns[0]: {"_type": "Image"}, columns[1]: {"_type": "ClassLabel", "names": names} if names else {}}
-    path.parent.mkdir(exist_ok=True)
-    pq.write_table(
-        table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})}), path, 70
-    )
-    return path
 
 
 def test_shards_are_one_data_set(tmp_path):

@@ -41,7 +41,7 @@ def test_folding_keeps_scores_and_gradients():
     with borrowed(classifier := feint.Classifier(model), 0):
         evaluator = Evaluator(classifier, x.detach())
         logits, _, gradients = evaluator.gradients(x, lambda z, _: z[:, :1], None, False)
-        assert [layer.folded for layer in evaluator.routes.path(False).weights.layers.values()] == [
+        assert [layer.folded for layer in evaluator._paths.forward(False).weights.layers.values()] == [
             True,
             False,
             False,
@@ -76,7 +76,7 @@ def test_bfloat16_is_dropped_when_it_disagrees(always_reduce):
         nn.Sequential(nn.Flatten(), first, Wrapped(second, before=lambda h: h.float() - 1000))
     )
     with borrowed(classifier, 0):
-        assert not Evaluator(classifier, torch.rand(2, 1, 2, 2)).routes.path(False).reduced
+        assert not Evaluator(classifier, torch.rand(2, 1, 2, 2))._paths.forward(False).reduced
 
 
 def test_out_of_memory_halves_the_chunk():

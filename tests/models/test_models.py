@@ -119,7 +119,7 @@ def test_a_file_that_exits_passes_no_gate(cli):
 def test_size_leaves_the_channels_to_the_model_or_the_data(cli, factory):
     assert feint.load_model("net.py:build", size=4).geometry == feint.Geometry(3, (4, 4), (4, 4))
     assert feint.load_model("net.py:grey", size=[4, 4]).geometry == feint.Geometry(None, (4, 4), (4, 4))
-    for size in (0, 2.5, "64", (1, 2, 3)):
+    for size in (0, 2.5, "large", (1, 2, 3)):
         with pytest.raises(feint.InputError, match="size must be"):
             feint.load_model("net.py:grey", size=size)
     np.savez("grey.npz", x=np.full((1, 1, 8, 8), 99, np.uint8))

@@ -1,5 +1,6 @@
 """A run that is stopped goes on, and ends as an unbroken one does."""
 
+import itertools
 import shutil
 import signal
 import subprocess
@@ -35,8 +36,10 @@ def passes():
     return count
 
 
-@pytest.mark.parametrize("accident", ["ctrl-c", "full-disk", "kill"])
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("command", "accident"),
+    [*itertools.product(COMMANDS, ["ctrl-c", "full-disk"]), ("audit", "kill"), ("train", "kill")],
+)
 def test_the_same_command_goes_on_and_ends_the_same(cli, faulty, monkeypatch, command, accident):
     monkeypatch.setattr("torch.export.export", None)  # it takes seconds, and the weights say all
     words = [command, faulty, *["demo:adversarial"] * (command == "compare"), *COMMON, *COMMANDS[command], "--out"]

@@ -1,11 +1,14 @@
-"""Real Ray processes, all on this machine's loopback."""
+"""Real worker processes, and a real Ray cluster that conftest.py keeps on this machine's loopback."""
 
 import ipaddress
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,56 +16,92 @@ import psutil
 import pytest
 import torch
 from faulty_model import logged
-from feint.cli.request import Request
-from feint.cli.site import Order, Site
 from folders import contents
 
-import feint.demo
-from feint.cli import crew
+import feint
+from feint.demo import DATA as FILES
+from feint.runs.config import Config
+from feint.runs.runner import Runner
 from feint.search.job import Job
 
-DATA = [
-    "demo:fashion",
-    "--limit",
-    "96",
-    "--eps",
-    "0.02",
-    "--precision",
-    "full",
-    "--device",
-    "cpu",
-    "--batch-size",
-    "16",
-]
+DATA = ["demo:fashion", "--limit", 96, "--eps", 0.02, "--precision", "full", "--device", "cpu", "--batch-size", 16]
+UNGUARDED_SCRIPT = """
+import os, sys, time, torch, feint
+sys.modules["ray"] = None
+print("started", flush=True)
 
+def build():
+    class Network(torch.nn.Linear):
+        def forward(self, x):
+            if self.hangs and os.getpid() != self.parent:
+                os.write(1, b"working\\n")
+                time.sleep(100)
+            return super().forward(x.flatten(1) - 0.5)
 
-def rounded(value):
-    """Workers have fewer threads, which add up in another order."""
-    return json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 4))
+    network = Network(16, 3, bias=False)
+    network.hangs, network.parent = False, os.getpid()
+    return network
+
+torch.manual_seed(0)
+network, images = build(), torch.rand(40, 1, 4, 4)
+alone, spread = (feint.attack(network, images, "pgd:steps=5", eps=0.05, workers=count) for count in (1, 2))
+is_same = alone.status == spread.status and torch.allclose(alone.adversarial, spread.adversarial, atol=1e-6)
+print(is_same and 0 < alone.robust_accuracy < 1, flush=True)
+"""
 
 
 def figures(folder):
+    """Workers have fewer threads, which add up in another order."""
     found = contents(folder)
-    return sorted(found), rounded(found["result.json"])
+    return sorted(found), json.loads(json.dumps(found["result.json"]), parse_float=lambda text: round(float(text), 4))
 
 
-def test_a_local_run_stays_on_loopback_and_equals_one_process(cli, faulty, monkeypatch):
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 100
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+def working():
+    """The other processes that have begun on a block."""
+    return {pid for pid, images in logged("log") if images > 8} - {os.getpid()}
+
+
+def test_local_workers_equal_one_process_though_one_is_killed(cli, faulty, monkeypatch):
     words = ["compare", faulty, "demo:adversarial", *DATA, "-a", "fgsm,pgd:steps=5", "--out"]
     assert cli(*words, "alone")[0] == 0
-    addresses, commands, parts = set(), [], crew.Crew.parts
-
-    def inspected(*arguments):
-        yield from parts(*arguments)
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                commands.append(process.cmdline())
-                addresses.update(each.laddr.ip for each in process.net_connections() if each.status == "LISTEN")
-
-    monkeypatch.setattr(crew.Crew, "parts", inspected)
-    assert cli(*words, "spread", "--workers", "2")[0] == 0
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("ACCIDENT", "kill 60")
+    monkeypatch.setenv("PARENT", str(os.getpid()))
+    status, printed = cli(*words, "spread", "--workers", 2)
+    assert status == 0 and Path("log.happened").exists(), printed
     assert figures("spread") == figures("alone")
-    assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
-    assert not any(word.endswith("dashboard.py") for command in commands for word in command)
+    assert not any(map(psutil.pid_exists, working()))
+
+
+def test_a_script_without_a_guard_sends_its_own_class_and_its_workers_die_with_it(tmp_path):
+    hanging = 'network.hangs = True\nfeint.attack(network, images, "fgsm", eps=0.05, workers=2)\n'
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT + hanging)
+    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, text=True) as script:
+        lines = [script.stdout.readline() for _ in range(3)]
+        children = psutil.Process(script.pid).children(recursive=True)
+        script.kill()
+        assert lines == ["started\n", "True\n", "working\n"] and len(children) >= 2
+        wait_for(lambda: not any(map(is_alive, children)))
+
+
+def test_a_model_that_cannot_be_sent_is_refused(demo_model, fashion):
+    demo_model.lock = threading.Lock()
+    with pytest.raises(feint.InputError, match="cannot be sent to workers"):
+        feint.attack(demo_model, fashion[0][:4], fashion[1][:4], "fgsm", eps=0.1, workers=2)
 
 
 def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty, monkeypatch):
@@ -70,52 +109,51 @@ def test_two_nodes_of_which_one_is_killed_in_mid_run(cli, faulty, monkeypatch):
 
     words = ["audit", faulty, *DATA, "--effort", "quick", "--save-images", "--out"]
     assert cli(*words, "alone")[0] == 0
-    Path("log").write_text("")
+    monkeypatch.setenv("PARENT", str(os.getpid()))
     monkeypatch.setenv("HOLD_UNTIL", str(Path("killed").resolve()))
-    with crew.own_cluster_settings():
-        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-        second = cluster.add_node(num_cpus=1)
-        raylet, killed, over = psutil.Process(second.all_processes["raylet"][0].process.pid), [], threading.Event()
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    try:
+        raylet = psutil.Process(cluster.add_node(num_cpus=1).all_processes["raylet"][0].process.pid)
+        killed, addresses, commands = [], set(), []
 
         def kill_its_worker_and_then_the_node():
-            while not over.is_set():
-                working = {pid for pid, images in logged("log") if images > 4} - {os.getpid()}
-                if victims := [child for child in raylet.children(recursive=True) if child.pid in working]:
-                    killed.append(victims[0].pid)
-                    victims[0].kill()
-                    raylet.kill()
-                    Path("killed").touch()
-                    return
-                time.sleep(0.005)
+            victim = wait_for(lambda: [each for each in raylet.children(recursive=True) if each.pid in working()])[0]
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    commands.extend(process.cmdline())
+                    addresses.update(each.laddr.ip for each in process.net_connections() if each.status == "LISTEN")
+            killed.append(victim.pid)
+            victim.kill()
+            raylet.kill()
+            Path("killed").touch()
 
-        (killer := threading.Thread(target=kill_its_worker_and_then_the_node)).start()
-        try:
-            status, printed = cli(*words, "spread", "--ray-address", cluster.address)
-        finally:
-            over.set()
-            killer.join()
-            cluster.shutdown()
+        threading.Thread(target=kill_its_worker_and_then_the_node, daemon=True).start()
+        status, printed = cli(*words, "spread", "--ray-address", cluster.address)
+    finally:
+        cluster.shutdown()
     assert status == 0, printed
-    assert killed and len({pid for pid, _ in logged("log")} - {os.getpid(), *killed}) == 1
+    assert killed and len(working() - {*killed}) == 1
     assert figures("spread") == figures("alone")
+    assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+    assert not any(word.endswith("dashboard.py") for word in commands)
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once(cli):
-    with socket.socket() as silent, crew.own_cluster_settings():
+    with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         status, printed = cli("audit", "demo:standard", *DATA, "--ray-address", f"127.0.0.1:{silent.getsockname()[1]}")
     assert status == 2 and "Ray cannot be reached" in printed
 
 
 def test_a_worker_that_finds_other_files_does_no_work(cli):
-    arrays = dict(np.load(feint.demo.DATA["fashion"]))
-    np.savez("data.npz", **arrays)
-    request = Request(command="attack", arguments=[], model="demo:standard", data="data.npz", limit=4)
-    order = Order(request, [request.model], {"fgsm": Job.of(feint.attacks.FGSM(), "linf", 0.1)}, {})
-    setting = order, Site(order).recipe, Path.cwd(), torch.get_num_threads()
-    (hand := crew.Hand()).prepare(*setting)
+    def runner():
+        jobs = {"fgsm": Job.of(feint.attacks.FGSM(), "linf", 0.1)}
+        return Runner("attack", Config(limit=4, workers=2), {"model": "demo:standard"}, "data.npz", jobs, settings={})
+
+    np.savez("data.npz", **(arrays := dict(np.load(FILES["fashion"]))))
+    task = ("model", "fgsm"), [0], runner().recipe, torch.zeros(2, 40)
     with pytest.raises(feint.InputError, match="other scores"):
-        hand.work((request.model, "fgsm"), [0], torch.zeros(2, 10), 1e-5)
+        runner().work(*task)
     np.savez("data.npz", **arrays | {"x": arrays["x"] ^ 1})
     with pytest.raises(feint.InputError, match="another model, data set or release"):
-        hand.prepare(*setting)
+        runner().work(*task)

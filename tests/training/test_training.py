@@ -98,9 +98,9 @@ def test_catastrophic_overfitting_is_noticed_and_undone(monkeypatch):
     Fast().review(course, 2)
     assert [finding.code for finding in course.findings] == ["catastrophic-overfitting"]
     assert torch.equal(model[1].weight, sound)
-    before = course.view.evaluator.passes.backward
+    before = course.evaluator.passes.backward
     Fast().loss(course, images, labels)
-    assert course.view.evaluator.passes.backward - before == 4 * len(images)
+    assert course.evaluator.passes.backward - before == 4 * len(images)
 
 
 def test_deepfool_tuning_perturbs_once_by_alpha():
@@ -149,13 +149,13 @@ def test_a_stopped_run_goes_on_and_ends_the_same(fashion, tmp_path, monkeypatch,
     monkeypatch.setattr(Checkpoint, "is_due", True)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "parts")
-    with pytest.raises(feint.InputError, match="another model, data set"):
+    with pytest.raises(feint.InputError, match="a different run"):
         train(tmp_path / "parts", seed=1)
     resumed = train(tmp_path / "parts")
     assert len(steps) == 8 + steps_lost
     assert [move.loss for move in resumed.history] == [move.loss for move in whole.history]
     assert all(torch.equal(value, resumed.model.state_dict()[name]) for name, value in whole.model.state_dict().items())
-    with pytest.raises(feint.InputError, match="holds another model"):
+    with pytest.raises(feint.InputError, match="a different run"):
         train(tmp_path / "whole", seed=1)
 
 
@@ -191,7 +191,7 @@ def test_the_command_trains_a_model_for_every_other_command(cli):
     assert cli("audit", "net", "data", "--eps", "8/255", "--effort", "quick", "--fail-under", "90%")[0] == 0
     assert cli("train", "net", "data", "-m", "deepfool", "--epochs", 1, "--norm", "l2", "--out", "tuned")[0] == 0
     assert json.loads(Path("tuned/result.json").read_text())["history"][0]["rho_adv"] > 0
-    assert "no setting --beta" in cli("train", "net", "data", "--beta", 3)[1]
+    assert "no setting 'beta'" in cli("train", "net", "data", "--beta", 3)[1]
     assert "choose from lenet" in cli("train", "new:vgg", "data")[1]
     assert "needs labels" in cli("train", "new:cnn", "data/dark")[1]
 

@@ -14,7 +14,6 @@ from feint.core.findings import Finding, Unjudged
 from feint.core.result import Reported
 from feint.core.settings import Settings
 from feint.data.dataset import DataSet
-from feint.errors import InputError
 from feint.runs.config import Config
 from feint.runs.schema import Recipe, Stored, read_result
 from feint.runs.store import RESULT, Store
@@ -29,14 +28,12 @@ TEXT_COLUMNS = "name", "label_name", "class_name", "clean_prediction", "predicti
 class Report:
     """A stored result. Each key of its result.json is an attribute, and `rows` is its images.csv."""
 
-    def __init__(self, folder: Path | Write | None) -> None:
+    def __init__(self, folder: Path | Write) -> None:
         self._source = folder
 
     @cached_property
     def folder(self) -> Path:
         """For a run without `out`, a temporary one."""
-        if self._source is None:
-            raise InputError("This result was copied before its report was made; give out= to keep one.")
         if isinstance(self._source, Path):
             return self._source
         self._temporary = tempfile.TemporaryDirectory(prefix="feint-")
@@ -86,8 +83,12 @@ class Report:
             f"Report({self.stored.recipe.command}, {', '.join(f'{name}={value}' for name, value in figures.items())})"
         )
 
-    def __reduce__(self) -> tuple[type, tuple[Path | None]]:
-        return Report, (self._source if isinstance(self._source, Path) else None,)
+    def __deepcopy__(self, memo: Any) -> "Report":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[Path, ...]]:
+        """One that is not stored needs the model and the data, which do not belong in a pickle of the result."""
+        return (Report, (self._source,)) if isinstance(self._source, Path) else (type(None), ())
 
 
 def load(folder: str | Path) -> Report:
@@ -115,7 +116,7 @@ def published(result: Shown, store: Store | None, write: Write, can_go_on: bool 
 
         _store(store.folder, write(store.folder))
         render.write_report(store.folder)
-    object.__setattr__(result, "report", Report(write if store is None else store.finish(can_go_on)))
+    object.__setattr__(result, "report", Report(write) if store is None else load(store.finish(can_go_on)))
     return result
 
 

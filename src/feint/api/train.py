@@ -67,8 +67,8 @@ def train(
         augment=augment,
         seed=config.seed,
     )
-    is_file = isinstance(images, str | Path)
-    source = (config.model_copy(update={"split": None}) if is_file else config).source(images, labels, train=True)
+    unsplit = config.model_copy(update={"split": None}) if isinstance(images, str | Path) else config
+    source = unsplit.source(images, labels, train=True, beside=test)
     if test is None and isinstance(source, Source) and (len(source.splits) > 1 or config.split is not None):
         test = images
     refuse_unless(test is None, "holding images back, which test or a held-out split of DATA replaces", holdout=holdout)

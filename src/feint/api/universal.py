@@ -114,7 +114,7 @@ def universal(
         raise InputError(f"{config.out} holds the perturbation that is applied; choose another --out.")
     applied = load_perturbation(apply) if isinstance(apply, str | Path) else apply
 
-    source = config.source(images, labels)
+    source = config.source(images, labels, beside=test)
     data = config.data_set(source, classifier := config.model(model), target)
     if not isinstance(transfer, Mapping):
         transfer = {
@@ -186,7 +186,8 @@ def universal(
             config, found.perturber, evaluation, judging, unjudged, store if save_images else None, check
         )
         perturber = found.perturber if applied else found.perturber.to(sample.device)
-        return published(replace(found, perturber=perturber, verdicts=tuple(evaluation.verdicts())), store, write)
+        found = replace(found, perturber=perturber, verdicts=tuple(evaluation.verdicts()))
+        return published(found, store, write)
 
 
 def _fit(

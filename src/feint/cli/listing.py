@@ -29,7 +29,7 @@ def command(
         console.print(f"\nEach takes --target. Methods: {', '.join(methods)}.")
         console.print("`feint list NAME` describes one and its settings.")
         return
-    attack = by_name(name, {**ATTACKS, **methods}, "attack or method")
+    attack = methods[name]() if name in methods else by_name(name, {**ATTACKS, **methods}, "attack or method")
     console.print(inspect.getdoc(attack), end="\n\n")
     table = Table("setting", "default", "meaning", box=None)
     for field in dataclasses.fields(attack):

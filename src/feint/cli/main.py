@@ -5,6 +5,7 @@ import errno
 import gc
 import sys
 import traceback
+import warnings
 from typing import Annotated
 
 import typer
@@ -33,6 +34,7 @@ def run() -> None:
     """The entry point. Importing torch makes a million objects that the collector would walk again and again."""
     gc.set_threshold(200_000, 20)
     atexit.register(gc.freeze)
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"  # type: ignore[assignment]
     main(sys.argv[1:])
 
 

@@ -16,6 +16,7 @@ from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.norms import within
 from feint.core.observations import Observations
+from feint.errors import InputError
 
 
 class Reported:
@@ -25,6 +26,8 @@ class Reported:
 
     def plot(self) -> Any:
         """The main chart, as a Matplotlib figure."""
+        if self.report is None:
+            raise InputError("This is a part or a copy of a result, and has no report; give out= to keep one.")
         return self.report.plot()
 
     def _repr_html_(self) -> str | None:

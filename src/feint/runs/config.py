@@ -16,6 +16,7 @@ from feint.core.files import digest
 from feint.core.numbers import numbers, share
 from feint.core.random import seeded
 from feint.core.settings import expected
+from feint.data.arrays import NAMED_SETS
 from feint.data.classes import UNKNOWN, read_classes
 from feint.data.dataset import DataSet
 from feint.data.files import FileDataSet, open_source
@@ -79,7 +80,9 @@ class Config(BaseModel):
             problem = error.errors()[0]
             if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
                 raise cause from None
-            raise InputError(f"{problem['loc'][0]} must be {expected(error)}, not {problem['input']!r}.") from None
+            raise InputError(
+                f"{_spelt(problem['loc'][0])} must be {expected(error)}, not {problem['input']!r}."
+            ) from None
         refuse_unless(config.out is not None, "out", overwrite=config.overwrite)
         return config
 
@@ -112,11 +115,16 @@ class Config(BaseModel):
         with seeded(0, torch.device("cpu")):  # a factory that draws weights must draw the same in every process
             return load_model(model, device=self.device or "auto", precision=self.precision or "auto", **options)
 
-    def source(self, images: Any, labels: Any = None, train: bool = False, **more: Any) -> Source | MemorySource:
+    def source(
+        self, images: Any, labels: Any = None, train: bool = False, beside: Any = None, **more: Any
+    ) -> Source | MemorySource:
+        """`beside` is the run's other DATA, for which an option may be meant."""
+        specs = {str(each) for each in (images, beside) if isinstance(each, str | Path)}
+        refuse_unless(bool(specs & {*NAMED_SETS}), " or ".join(NAMED_SETS), root=self.root)
+        refuse_unless(bool(specs), "DATA in files", split=self.split, pixel_range=self.pixel_range)
         if isinstance(images, str | Path):
             refuse_unless(False, "a tensor of images, not DATA", labels=labels, **more)
             return open_source(str(images), self.root, train, self.split, self.pixel_range)
-        refuse_unless(False, "DATA in files", root=self.root, split=self.split, pixel_range=self.pixel_range)
         return images if isinstance(images, MemorySource) else memory_source(images, labels, **more)
 
     def data_set(
@@ -141,7 +149,7 @@ class Config(BaseModel):
             learning, judging = split(len(data), share(holdout, "holdout"), self.seed, most)
             return data.subset(learning), data.subset(judging)
         is_file = isinstance(test, str | Path)
-        source = self.source(test) if is_file else memory_source(*(test if isinstance(test, tuple) else [test]))
+        source = self.source(*(test if isinstance(test, tuple) else [test]), beside=data.spec)
         held = data_set(source, data.classifier, most if is_file else None, self.seed, self.size is not None)
         if is_file and held.spec == data.spec and source.split == data.source.split:  # type: ignore[attr-defined,union-attr]
             raise InputError("--test is DATA itself; judge on other images, or leave it out to hold some back.")
@@ -197,7 +205,13 @@ def refuse_unless(condition: bool, needed: str, **options: Any) -> None:
     """An option that would have no effect is an error."""
     for name, value in options.items():
         if not condition and value is not None and value is not False:
-            raise InputError(f"{name} (--{name.replace('_', '-')}) has no effect here: it goes with {needed}.")
+            raise InputError(f"{_spelt(name)} has no effect here: it goes with {needed}.")
+
+
+def _spelt(option: Any) -> str:
+    """As in Python, and as on the command line if it is there too."""
+    is_in_python_only = option in ("labels", "indices", "starts", "progress", "keep_images", "class_names")
+    return option if is_in_python_only else f"{option} (--{option.replace('_', '-')})"
 
 
 def data_set(

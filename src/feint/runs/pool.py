@@ -15,7 +15,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import cloudpickle
 import torch
@@ -140,12 +139,15 @@ class WorkerPool(ExitStack):
             self.callback(ours.close)
 
             def call(*arguments: Any) -> futures.Future:
+                # A new process would otherwise run the user's script.
+                script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
                 try:
-                    with patch.dict(sys.modules, __main__=ModuleType("__main__")):  # or it would run the user's script
-                        return executor.submit(_call_locally, *arguments)
+                    return executor.submit(_call_locally, *arguments)
                 except futures.BrokenExecutor as error:  # it died while it was idle
                     (future := futures.Future[Any]()).set_exception(error)
                     return future
+                finally:
+                    sys.modules["__main__"] = script
 
             return call, f"cuda:{number % gpus}" if gpus else None
 

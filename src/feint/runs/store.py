@@ -20,25 +20,16 @@ from feint.runs.config import Config
 from feint.runs.schema import Recipe, RunFile, read_result
 
 RESULT, RUN, PROGRESS, REPLACEMENT, LOCK = "result.json", "run.json", "progress", ".replacement", ".lock"
-OWN_FILES = (
-    *(RESULT, RUN, PROGRESS, CHECKPOINT, "report.html", "images.csv", "gallery", "adversarial", "unfooled"),
-    *(
-        "comparison.csv",
-        "comparison.md",
-        "transfer.csv",
-        "counterfactuals",
-        *METHODS,
-        *(f"{name}.npy" for name in METHODS),
-    ),
-    *(
-        "perturbation.png",
-        "perturbation.safetensors",
-        "generator.safetensors",
-        "model.json",
-        "model.safetensors",
-        "model.pt2",
-    ),
-)
+COMMON_FILES = RESULT, RUN, f"{PROGRESS}/*", CHECKPOINT, "report.html", "images.csv", "gallery/*.png"
+EXAMPLES = "adversarial/*.png", "adversarial/labels.csv"
+OWN_FILES = {
+    "audit": EXAMPLES,
+    "attack": EXAMPLES,
+    "compare": ("comparison.csv", "comparison.md", "transfer.csv"),
+    "explain": ("counterfactuals/*.png", *(name + ending for name in METHODS for ending in (".npy", "/*.png"))),
+    "universal": (*EXAMPLES, "unfooled/*.png", "perturbation.png", "perturbation.safetensors", "generator.safetensors"),
+    "train": ("model.json", "model.safetensors", "model.pt2"),
+}
 
 
 @dataclass(frozen=True)
@@ -107,7 +98,7 @@ class Store:
                 "choose another --out."
             )
         if stored is not None:
-            _remove(self.folder, keep=RUN)
+            self._remove(self.folder, keep=RUN)
         checkpoint.write({"model": {"signature": signature}}, {})
 
     def finish(self, can_go_on: bool) -> Path:
@@ -116,7 +107,7 @@ class Store:
             shutil.rmtree(self.folder / PROGRESS, ignore_errors=True)
             (self.folder / CHECKPOINT).unlink(missing_ok=True)
         if self.folder != self.target and _is_finished(self.folder):
-            _remove(self.target, keep=RUN)
+            self._remove(self.target, keep=RUN)
             _move_up(self.folder)
         return self.folder if self.folder.exists() else self.target
 
@@ -134,15 +125,23 @@ class Store:
                 raise InputError(f"{self.target} holds a finished result; {remedy}.")
         self.folder.mkdir(exist_ok=True)
         if (theirs := _recipe(self.folder)) is None or _differences(self.recipe, theirs):
-            _remove(self.folder)
+            self._remove(self.folder)
         elif not (self.folder / PROGRESS).exists():  # nothing is taken up, so no earlier picture may stay
-            _remove(self.folder, keep=RUN)
+            self._remove(self.folder, keep=RUN)
         write_whole(self.folder / RUN, RunFile(recipe=self.recipe).model_dump_json(indent=2))
+
+    def _remove(self, folder: Path, keep: str = "") -> None:
+        """What this command writes, and nothing else that the user has put there."""
+        for pattern in (*COMMON_FILES, *OWN_FILES.get(self.recipe.command, ())):
+            for path in list(folder.glob(pattern)) if pattern != keep else ():
+                path.unlink()
+            with suppress(OSError):  # only an empty folder goes
+                (folder / pattern).parent.rmdir() if "/" in pattern else None
 
     def _remove_if_unused(self) -> None:
         files = (path for path in self.folder.rglob("*") if path.is_file())
         if all(path.name in (RUN, LOCK) or path.name.startswith("signature-") for path in files):
-            _remove(self.folder)
+            self._remove(self.folder)
             if self.folder != self.target:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -172,14 +171,8 @@ def _is_finished(folder: Path) -> bool:
     return (folder / RESULT).exists()
 
 
-def _remove(folder: Path, keep: str = "") -> None:
-    """What feint wrote, and nothing that the user has put there."""
-    for path in (folder / name for name in OWN_FILES if name != keep):
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-
-
 def _move_up(folder: Path) -> None:
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == RESULT):
-        shutil.rmtree(folder.parent / path.name, ignore_errors=True)
-        path.replace(folder.parent / path.name)
-    folder.rmdir()
+    for path in sorted(filter(Path.is_file, folder.rglob("*")), key=lambda path: path.name == RESULT):
+        (place := folder.parent / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+        path.replace(place)
+    shutil.rmtree(folder)
