@@ -6,6 +6,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from feint.core.files import digest
+
 
 def result(folder):
     return json.loads(Path(folder, "result.json").read_text())
@@ -26,7 +28,7 @@ def contents(folder):
     """Every file's name and, where it holds no times, what it says."""
     readers = {
         ".json": lambda path: without_times(json.loads(path.read_text())),
-        ".safetensors": lambda path: {name: tensor.tolist() for name, tensor in load_file(path).items()},
+        ".safetensors": lambda path: {name: (tensor.shape, digest(tensor)) for name, tensor in load_file(path).items()},
         ".png": Path.read_bytes,
     }
     named = {"images.csv": Path.read_text, "transfer.csv": Path.read_text, "labels.csv": Path.read_text}

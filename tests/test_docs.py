@@ -15,11 +15,12 @@ from PIL import Image
 from torch import nn
 
 import feint
+from feint.data import arrays
 from feint.models import loading as models
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-STAND_INS = {"MODEL": "timm:any", "DATA": "photos/", "fashion-mnist": "train.npz"}
+STAND_INS = {"MODEL": "timm:any", "DATA": "photos/"}
 STAND_INS["SHARED/data/photos/labels.csv"] = "photos/labels.csv"
 # What is added to a command that has this word.
 SHORTER = {"train": "--epochs 1", "universal": "--steps 2", "generator": "--steps 2", "--sigma": "--samples 20"}
@@ -56,7 +57,7 @@ def one_worker(make, *_):
 
 
 @pytest.fixture
-def users_files(cli, monkeypatch):
+def users_files(cli, no_charts, monkeypatch):
     for name in ("net.py", "service.py"):
         Path(name).write_text(NETWORK)
     exec(NETWORK, code := {})
@@ -66,11 +67,17 @@ def users_files(cli, monkeypatch):
         monkeypatch.setitem(
             models.HUBS, hub, lambda *_: feint.Classifier(code["build"](), class_names=names, geometry=geometry)
         )
+    monkeypatch.setattr(
+        arrays,
+        "from_torchvision",
+        lambda name, root, train, split: arrays.from_npz(Path("both.npz"), train, split),
+    )
     monkeypatch.setattr("feint.runs.pool.WorkerPool", one_worker)
 
     x, y = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8), np.arange(6) % 2
     for name in ("train.npz", "test.npz"):
         np.savez(name, x=x, y=y, class_names=names)
+    np.savez("both.npz", x_train=x, y_train=y, x_test=x[::-1], y_test=y[::-1])
     for folder in ("photos", "new-photos", "training-photos"):
         for number, pixels in enumerate(x):
             (path := Path(folder, str(y[number]), f"{number}.png")).parent.mkdir(parents=True, exist_ok=True)

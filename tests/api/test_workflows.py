@@ -4,6 +4,7 @@ import copy
 import ctypes
 import pickle
 import random
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -93,10 +94,29 @@ def test_every_form_of_data_gives_the_result_of_the_tensors(name):
         "shuffled": DataLoader(TensorDataset(x, y), 5, shuffle=True),
         "dicts": DataLoader([{"image": image, "label": label} for image, label in zip(x, y, strict=True)], 5),
         "PIL": DataLoader(list(zip(pictures, y.tolist(), strict=True)), 5),
+        "pairs": list(zip(x, y, strict=True)),
+        "not torch's": UserList({"img": image, "label": int(label)} for image, label in zip(pictures, y, strict=True)),
         "stream": zip(x.split(5), y.split(5), strict=True),
     }
     expected = outcome(run(name, x, y))
     assert [form for form, data in forms.items() if outcome(run(name, data)) != expected] == []
+
+
+def test_a_random_transform_gives_the_same_pixels_in_any_block(monkeypatch):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image * (1 - 0.1 * (torch.rand(()) + np.random.rand() + random.random())), label
+
+    whole = run("attack", Noisy(*tensors()))
+    monkeypatch.setattr("feint.core.batch.CPU_BLOCK_VALUES", 5 * 49)
+    assert torch.equal(run("attack", Noisy(*tensors())).image_size, whole.image_size)
+
+
+def test_pil_images_may_come_with_their_labels():
+    x, y = tensors()
+    pictures = [Image.fromarray(each) for each in np.load("data.npz")["x"]]
+    assert outcome(run("attack", pictures, y)) == outcome(run("attack", x, y))
 
 
 @every_workflow
@@ -116,6 +136,7 @@ def test_a_result_shows_itself_and_can_be_copied(name, out):
         lambda *inputs: feint.explain(*inputs, "saliency,occlusion"),
         lambda *inputs: feint.score_explanations(*inputs, ["saliency"], metrics="deletion"),
         lambda *inputs: feint.leak(*inputs, "saliency", eps="20/255", queries=30),
+        lambda *inputs: feint.score_explanations(*inputs, {"mine": torch.rand(COUNT, 7, 7)}, metrics="deletion"),
         feint.counterfactuals,
     ],
 )

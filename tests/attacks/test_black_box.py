@@ -95,7 +95,7 @@ def test_too_little_access_is_refused_with_the_attacks_that_fit():
     assert "ppba" not in str(refusal.value)
     with pytest.raises(feint.InputError, match="linf and l2"):
         feint.audit(model, images, labels, norm="l0", eps=3, access="labels")
-    with pytest.raises(feint.InputError, match="access must be one of"):
+    with pytest.raises(feint.InputError, match=r"access.* must be one of"):
         feint.audit(model, images, labels, access="white")
 
 

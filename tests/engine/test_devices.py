@@ -40,7 +40,7 @@ COMMANDS = [
 
 
 @pytest.fixture(params=["simulated", "real"])
-def device(request, monkeypatch):
+def device(request, no_charts, monkeypatch):
     if request.param == "real" and choose_device().type == "cpu":
         pytest.skip("needs an accelerator")
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)

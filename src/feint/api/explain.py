@@ -89,7 +89,7 @@ def explain(
     refuse_unless(score, "score", neighbours=neighbours)
     refuse_unless(leak, "leak", eps=eps, queries=queries)
     refuse_unless(not leak, "the maps, not with leak, which measures the layer that feint chooses", layer=layer)
-    methods = _words(method or ("all" if score else "auto"))
+    methods = _words(("all" if score else "auto") if method is None else method)
     settings = given(
         samples=samples, noise=None if noise is None else number(noise, "noise"), steps=steps, window=window
     )
@@ -154,7 +154,10 @@ def _config(command: str, options: Mapping[str, Any]) -> Config:
 
 
 def _words(names: Any) -> list[str]:
-    return [word.strip().lower() for word in (names.split(",") if isinstance(names, str) else names)]
+    words = names.split(",") if isinstance(names, str) else list(names)
+    if not words or not all(isinstance(word, str) for word in words):
+        raise InputError("Methods and metrics are given by name; to explain the labels, pass them as classes=.")
+    return [word.strip().lower() for word in words]
 
 
 def _reported(part: Any, whole: Explanation) -> Any:

@@ -3,7 +3,7 @@
 import csv
 import html
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
@@ -140,6 +140,14 @@ def labels_and_method(labels: Any, method: Any, usual: Any) -> tuple[Any, Any]:
 
 def listed(models: Any) -> list[Any]:
     return [] if models is None else list(models) if isinstance(models, list | tuple) else [models]
+
+
+def named(models: Any, first: int) -> dict[str, Any]:
+    """A model that has no name gets a number, counted from `first`."""
+    if isinstance(models, Mapping):
+        return {str(name): model for name, model in models.items()}
+    numbered = enumerate(listed(models), first)
+    return {str(each) if isinstance(each, str | Path) else f"model {number}": each for number, each in numbered}
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from feint.api.results import given, labels_and_method, listed, opened, published
+from feint.api.results import given, labels_and_method, listed, named, opened, published
 from feint.attacks import ATTACKS, get_attack
 from feint.auditing.audit import Audit
 from feint.auditing.efforts import EffortName
@@ -185,11 +185,7 @@ def compare(
         Config.of("compare", options, ["keep_images"]),
         labels_and_method(labels, attacks, "fgsm,pgd,apgd"),
     )
-    if not isinstance(models, Mapping):
-        models = {
-            str(each) if isinstance(each, str | Path) else f"model {n}": each
-            for n, each in enumerate(listed(models), 1)
-        }
+    models = named(models, 1)
     if len(models) > 1 and config.weights is not None:
         raise InputError("--weights fits one model only; to compare several, load each one's weights in its factory.")
     jobs = {}
@@ -213,9 +209,9 @@ def compare(
     )
 
     def write(folder: Path) -> StoredComparison:
-        data, named = next(iter(runner.sets.values())), results.items()
+        data, pairs = next(iter(runner.sets.values())), results.items()
         warnings = [
-            replace(each, cause=f"{model}: {each.cause}") for (model, _), result in named for each in result.warnings
+            replace(each, cause=f"{model}: {each.cause}") for (model, _), result in pairs for each in result.warnings
         ]
         return StoredComparison(
             recipe=runner.recipe,

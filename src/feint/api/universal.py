@@ -1,17 +1,18 @@
 """`feint.universal` and `feint.train_generator`."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from feint.api.results import labels_and_method, listed, of_inputs, opened, published
+from feint.api.results import labels_and_method, listed, named, of_inputs, opened, published
 from feint.core.batch import from_levels
 from feint.core.classifier import as_classifier
 from feint.core.files import csv_text, digest, write_whole
@@ -100,7 +101,7 @@ def universal(
     refuse_unless(apply is None, "fitting a perturbation, and apply takes one as it is", **fitting)
     refuse_unless(test is None, "holding images back from DATA, which test replaces", holdout=holdout)
     refuse_unless(config.out is not None, "out", save_images=save_images)
-    if not isinstance(target, str | None) and (not isinstance(target, int) or target < 0):
+    if not isinstance(target, str | None) and (not isinstance(target, Integral) or target < 0):
         raise InputError(f"target must be one class, by name or by number from 0, not {target!r}.")
     chosen = method if isinstance(method, Method) else by_name(method or "sga", METHODS, "method")
     threat = Threat(get_norm(norm or "linf"), 10 / 255 if eps is None else number(eps, "eps"))
@@ -113,15 +114,12 @@ def universal(
     ):
         raise InputError(f"{config.out} holds the perturbation that is applied; choose another --out.")
     applied = load_perturbation(apply) if isinstance(apply, str | Path) else apply
+    if not isinstance(applied, Perturber | None):
+        raise InputError(f"apply takes a .safetensors file or a result's perturber, not a {type(apply).__name__}.")
 
     source = config.source(images, labels, beside=test)
     data = config.data_set(source, classifier := config.model(model), target)
-    if not isinstance(transfer, Mapping):
-        transfer = {
-            str(each) if isinstance(each, str | Path) else f"model {n}": each
-            for n, each in enumerate(listed(transfer), 2)
-        }
-    others = {name: config.other_model(each) for name, each in transfer.items()}
+    others = {name: config.other_model(each) for name, each in named(transfer, 2).items()}
     if applied is None:
         learning, judging = config.held_out(data, test, 0.2 if holdout is None else holdout)
         purpose = Purpose(chosen.name, tuple(data.shape), threat.norm.name, threat.eps, data.one_target())  # type: ignore[arg-type]
@@ -142,10 +140,8 @@ def universal(
         )
 
     def write(folder: Path) -> StoredUniversal:
-        named, shown = (
-            {each for verdict in found.verdicts for each, _ in verdict.destinations} | {purpose.target or 0},
-            [],
-        )
+        classes = {each for verdict in found.verdicts for each, _ in verdict.destinations} | {purpose.target or 0}
+        shown = []
         if not found.perturber.is_per_image:
             picture, factor = magnified(found.perturber.sample(1, config.seed)[0])
             shown.append((f"The perturbation × {factor:.3g}", {"": picture}))
@@ -161,7 +157,7 @@ def universal(
             per_image=found.perturber.is_per_image,
             target=purpose.target,
             verdicts=list(found.verdicts),
-            class_names={each: data.class_name(each) for each in named},
+            class_names={each: data.class_name(each) for each in classes},
             gallery=save_strips(folder, shown + strips),
             unjudged=unjudged,
             warnings=of_inputs(data, unjudged, len(data) + len(judging) * (test is not None)),

@@ -45,7 +45,8 @@ def with_settings(method: str | None, context: typer.Context, usual: str = "") -
     names, values = words[::2], words[1::2]
     if len(names) != len(values) or not all(name.startswith("--") for name in names):
         raise InputError(f"{' '.join(words)!r} is not understood; a method's settings are written as --steps 40.")
-    settings = [f"{name[2:]}={value}" for name, value in zip(names, values, strict=True)]
+    latest = dict(zip(names, values, strict=True))  # as with any other option that is repeated
+    settings = [f"{name[2:]}={value}" for name, value in latest.items()]
     return ":".join([method or usual, *settings]) if settings else method
 
 

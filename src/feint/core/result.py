@@ -27,7 +27,7 @@ class Reported:
     def plot(self) -> Any:
         """The main chart, as a Matplotlib figure."""
         if self.report is None:
-            raise InputError("This is a part or a copy of a result, and has no report; give out= to keep one.")
+            raise InputError("Only a workflow's whole result has a report, and after pickling only one with out=.")
         return self.report.plot()
 
     def _repr_html_(self) -> str | None:

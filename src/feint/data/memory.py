@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from feint.core.batch import Batch
+from feint.core.batch import Batch, whole_numbers
 from feint.core.classifier import Classifier
 from feint.core.files import digest
 from feint.core.random import seeded
@@ -38,12 +38,15 @@ class MemorySource:
 
 
 def memory_source(images: Any, labels: Any = None, indices: Any = None, starts: Any = None) -> MemorySource:
-    if not isinstance(images, torch_data.Dataset | torch_data.DataLoader | Iterator):
+    if _is_array(images):
         whole = Batch.of(images, labels, indices, starts)
         return MemorySource("images", len(whole), partial(_take, whole), whole)
+    if isinstance(images, list | tuple) and isinstance(images[0], Image.Image) and labels is not None:
+        images, labels = list(zip(images, whole_numbers(labels, len(images), "labels"), strict=True)), None
     if not (labels is None and indices is None and starts is None):
         raise InputError("labels, indices and starts go with a tensor of images; a Dataset or DataLoader has its own.")
-    loader: Any = torch_data.DataLoader(images, batch_size=64) if isinstance(images, torch_data.Dataset) else images
+    is_dataset = isinstance(images, torch_data.Dataset) or hasattr(images, "__getitem__")
+    loader: Any = torch_data.DataLoader(images, batch_size=64) if is_dataset else images
     dataset = getattr(loader, "dataset", loader)
     with seeded(0, torch.device("cpu")):
         if getattr(loader, "batch_sampler", None) is None or isinstance(dataset, torch_data.IterableDataset):
@@ -54,6 +57,27 @@ def memory_source(images: Any, labels: Any = None, indices: Any = None, starts: 
         raise InputError("The data set is empty.")
     order = sorted(order) if isinstance(loader.sampler, SHUFFLERS) else order  # so that a run can be repeated
     return MemorySource(type(dataset).__name__, len(order), partial(_load, loader, order))
+
+
+def _is_array(images: Any) -> bool:
+    """A data set need not be one of torch's: a list of pairs or of PIL images is one, and so is Hugging Face's."""
+    if isinstance(images, list | tuple) and images:
+        image = _image_and_label(images[0])[0]
+        return not isinstance(image, Image.Image) and (image is images[0] or getattr(image, "ndim", 0) != 3)
+    is_array = hasattr(images, "__array__") or isinstance(images, list | tuple | Mapping)
+    return is_array or not (isinstance(images, Iterable) or hasattr(images, "__getitem__"))
+
+
+@dataclass(frozen=True)
+class _Seeded(torch_data.Dataset):
+    """A random transform gives an item the same pixels in any block, and leaves the caller's generators alone."""
+
+    dataset: Any
+    order: list[Any]
+
+    def __getitem__(self, index: int) -> Any:
+        with seeded(index, torch.device("cpu")):
+            return self.dataset[self.order[index]]
 
 
 def _take(whole: Batch, blocks: Blocks, classifier: Classifier) -> Iterator[Batch]:
@@ -67,8 +91,8 @@ def _load(loader: torch_data.DataLoader, order: list[Any], blocks: Blocks, class
     is_default = loader.collate_fn is torch_data.default_collate
     batches = iter(
         torch_data.DataLoader(
-            loader.dataset,
-            batch_sampler=[[order[index] for index in rows] for rows in blocks],
+            _Seeded(loader.dataset, order),
+            batch_sampler=blocks,
             collate_fn=partial(_collate, classifier.geometry) if is_default else loader.collate_fn,
             num_workers=loader.num_workers * (len(blocks) > 1),
             worker_init_fn=loader.worker_init_fn,
@@ -76,7 +100,7 @@ def _load(loader: torch_data.DataLoader, order: list[Any], blocks: Blocks, class
         )
     )
     for rows in blocks:
-        with seeded(rows[0], torch.device("cpu")):  # a random transform must not draw from the caller's generators
+        with seeded(rows[0], torch.device("cpu")):  # the collation may be random too
             batch = _as_batch(next(batches))
         if len(batch) != len(rows):
             raise InputError(f"The DataLoader made {len(batch)} images of {len(rows)} items; each item must be one.")

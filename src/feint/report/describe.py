@@ -1,6 +1,7 @@
 """What the report says about each kind of result."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -231,16 +232,14 @@ def _comparison(result: schema.StoredComparison) -> Page:
 def _explanation(result: schema.StoredExplanation) -> Page:
     images, sentences, sections = _count(result.images - len(result.unjudged), "image"), [], []
     if ranking := result.ranking:
-        control = next(standing.rank for standing in ranking if standing.method == "random")
+        control = next((standing.rank for standing in ranking if standing.method == "random"), math.inf)
         sentences.append(f"On {images}, {ranking[0].method} ranks first.")
         if worse := [
             standing.method for standing in ranking if standing.rank >= control and standing.method != "random"
         ]:
             sentences.append(f"A random map does at least as well as {', '.join(worse)}.")
-        note = (
-            "The table gives means and their standard errors. "
-            "The rank is the mean over the faithfulness metrics, and the random map is a control."
-        )
+        note = "The table gives means and their standard errors. The rank is the mean over the faithfulness metrics"
+        note += ", and the random map is a control." if control < math.inf else "."
         ranks = [(standing.method, [standing.rank]) for standing in ranking]
         chart = Chart(partial(charts.bars, "Mean rank (lower is better)", [""], ranks))
         sections.append(Section("Ranking", note, scoring.table(ranking), [chart]))

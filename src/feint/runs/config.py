@@ -1,6 +1,7 @@
 """The options that the workflows share, and the models, data and recipe that follow from them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -75,7 +76,7 @@ class Config(BaseModel):
         if unknown := [name for name in options if name in without or name not in cls.model_fields]:
             raise InputError(f"{command} has no option {unknown[0]!r}.")
         try:
-            config = cls(**options)
+            config = cls(**{name: value for name, value in options.items() if name != "out" or value is not False})
         except ValidationError as error:
             problem = error.errors()[0]
             if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
@@ -120,7 +121,7 @@ class Config(BaseModel):
     ) -> Source | MemorySource:
         """`beside` is the run's other DATA, for which an option may be meant."""
         specs = {str(each) for each in (images, beside) if isinstance(each, str | Path)}
-        refuse_unless(bool(specs & {*NAMED_SETS}), " or ".join(NAMED_SETS), root=self.root)
+        refuse_unless(bool(specs & {*NAMED_SETS}), f"the data sets {', '.join(NAMED_SETS)}", root=self.root)
         refuse_unless(bool(specs), "DATA in files", split=self.split, pixel_range=self.pixel_range)
         if isinstance(images, str | Path):
             refuse_unless(False, "a tensor of images, not DATA", labels=labels, **more)
@@ -178,7 +179,7 @@ class Config(BaseModel):
         data = next(iter(sets.values()))
         usual: dict[str, Any] = {"target": None, "queries": None, "save_images": False}
         if (target := fields.get("target")) is not None:
-            fields["target"] = str(target) if isinstance(target, str | int) else "column"
+            fields["target"] = str(target) if isinstance(target, str | Integral) else "column"
         return Recipe(
             **usual | fields,
             command=command,  # type: ignore[arg-type]
