@@ -53,7 +53,9 @@ def commands(page):
 def one_worker(make, *_):
     """In this process, so that no example reaches for the cluster that it names. test_workers.py runs real ones."""
     runner = make(None)
-    return nullcontext(SimpleNamespace(size=1, on_gpu=False, map=lambda tasks: itertools.starmap(runner.work, tasks)))
+    return nullcontext(
+        SimpleNamespace(size=1, on_gpu=False, map=lambda tasks, _: itertools.starmap(runner.work, tasks))
+    )
 
 
 @pytest.fixture

@@ -200,7 +200,7 @@ def test_a_damaged_image_among_those_that_judge_a_training(cli, table):
 
 
 @every_command
-def test_nan_for_one_image_is_that_images_error(cli, command):
+def test_nan_for_one_image_is_that_images_error(cli, no_charts, command):
     arrays = dict(np.load(DATA["fashion"]))
     x, y = arrays["x"][:20].copy(), arrays["y"][:20]
     x[7] = 255

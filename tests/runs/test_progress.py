@@ -1,5 +1,7 @@
 import itertools
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 from toys import linear
@@ -36,6 +38,15 @@ def test_a_log_gets_plain_lines_that_move_within_one_block(capsys, name):
 def test_it_can_be_turned_off(capsys, name):
     CALLS[name](*linear(), progress=False)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_notebook_gets_a_bar_in_html_that_is_cleared_at_the_end(monkeypatch):
+    shown = []
+    display = SimpleNamespace(HTML=str, display=lambda first, display_id: SimpleNamespace(update=shown.append))
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(display=display))
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    CALLS["attack"](*linear())
+    assert shown[-1] == "" and "100%" in shown[-2]._repr_mimebundle_([], [])["text/html"]
 
 
 def test_a_terminal_gets_a_bar_and_its_cursor_back(capsys, monkeypatch):

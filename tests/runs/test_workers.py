@@ -33,13 +33,11 @@ print("started", flush=True)
 def build():
     class Network(torch.nn.Linear):
         def forward(self, x):
-            if self.hangs and os.getpid() != self.parent:
-                os.write(1, b"working\\n")
-                time.sleep(100)
+            time.sleep(self.pause * (os.getpid() != self.parent and len(x) > 2))
             return super().forward(x.flatten(1) - 0.5)
 
     network = Network(16, 3, bias=False)
-    network.hangs, network.parent = False, os.getpid()
+    network.pause, network.parent = 0, os.getpid()
     return network
 
 torch.manual_seed(0)
@@ -47,6 +45,13 @@ network, images = build(), torch.rand(40, 1, 4, 4)
 alone, spread = (feint.attack(network, images, "pgd:steps=5", eps=0.05, workers=count) for count in (1, 2))
 is_same = alone.status == spread.status and torch.allclose(alone.adversarial, spread.adversarial, atol=1e-6)
 print(is_same and 0 < alone.robust_accuracy < 1, flush=True)
+
+def show_once(self, amount, shown=[]):
+    if amount > 0 and not shown:
+        shown.append(print("working", flush=True))
+
+feint.runs.progress.Progress.ahead, network.pause = show_once, 0.01
+feint.attack(network, images, "pgd:steps=5000", eps=1e-6, workers=2)
 """
 
 
@@ -88,8 +93,8 @@ def test_local_workers_equal_one_process_though_one_is_killed(cli, faulty, monke
 
 
 def test_a_script_without_a_guard_sends_its_own_class_and_its_workers_die_with_it(tmp_path):
-    hanging = 'network.hangs = True\nfeint.attack(network, images, "fgsm", eps=0.05, workers=2)\n'
-    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT + hanging)
+    """It is killed once the progress from inside a worker's block has reached it."""
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, text=True) as script:
         lines = [script.stdout.readline() for _ in range(3)]
         children = psutil.Process(script.pid).children(recursive=True)

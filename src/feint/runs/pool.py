@@ -8,12 +8,14 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -21,6 +23,7 @@ import torch
 
 from feint.core.extras import require_extra
 from feint.errors import InputError, first_line
+from feint.runs.progress import SECONDS_BETWEEN_FRAMES
 
 MOST_DEATHS = 4  # on one task, or while starting
 SECONDS_WITHOUT_A_WORKER = 600
@@ -32,6 +35,8 @@ Call = Callable[..., futures.Future]
 class _Worker:
     """What goes in and out is pickled by feint itself, so that a class from a notebook or a script can travel."""
 
+    done: Any = SimpleNamespace()  # how much of its task; on this machine the parent can read it
+
     def start(self, make: bytes, folder: Path, threads: int, device: str | None) -> None:
         torch.set_num_threads(threads)
         try:
@@ -41,7 +46,9 @@ class _Worker:
             raise InputError(f"A worker could not start ({first_line(error)}); {SAME_FILES}.") from error
 
     def work(self, task: bytes) -> bytes:
-        return cloudpickle.dumps(self.runner.work(*cloudpickle.loads(task)))
+        answer = self.runner.work(*cloudpickle.loads(task), progress=partial(setattr, self.done, "value"))
+        self.done.value = 0
+        return cloudpickle.dumps(answer)
 
 
 _LOCAL_WORKER = _Worker()
@@ -51,7 +58,7 @@ def _call_locally(method: str, *arguments: Any) -> Any:
     return getattr(_LOCAL_WORKER, method)(*arguments)
 
 
-def _live_until(lifeline: Any) -> None:
+def _live_until(lifeline: Any, done: Any) -> None:
     """The worker ends when its parent closes the other end of the pipe, or dies."""
 
     def wait() -> None:
@@ -59,6 +66,7 @@ def _live_until(lifeline: Any) -> None:
             lifeline.recv()
         os._exit(0)
 
+    _LOCAL_WORKER.done = done
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()
 
@@ -73,6 +81,7 @@ class WorkerPool(ExitStack):
         self._make, self._workers, self._address, self._device = _pickled(make), workers, address, device
         self._idle: list[tuple[int, Call]] = []
         self._busy: dict[futures.Future, tuple[int, Call, int | None]] = {}  # the worker, and its task unless it starts
+        self._done: dict[int, Any] = {}  # by local worker
         self._failed_starts = 0
 
     def __enter__(self) -> "WorkerPool":
@@ -84,7 +93,7 @@ class WorkerPool(ExitStack):
             unless_started.pop_all()
         return self
 
-    def map(self, tasks: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+    def map(self, tasks: Sequence[tuple[Any, ...]], progress: Callable[[float], None]) -> Iterator[Any]:
         """`runner.work(*task)` in order. Workers get only so far ahead of the slowest task, to bound memory."""
         waiting, deaths, done = deque(range(len(tasks))), [0] * len(tasks), dict[int, bytes]()
         for due in range(len(tasks)):
@@ -92,7 +101,7 @@ class WorkerPool(ExitStack):
                 while self._idle and waiting and waiting[0] < due + 3 * self.size:
                     (number, call), task = self._idle.pop(), waiting.popleft()
                     self._busy[call("work", cloudpickle.dumps(tasks[task]))] = number, call, task
-                finished, answer = self._next_event()
+                finished, answer = self._next_event(progress)
                 if finished is not None and answer is not None:
                     done[finished] = answer
                 elif finished is not None:
@@ -106,12 +115,14 @@ class WorkerPool(ExitStack):
         call, device = self._new_worker(number)
         self._busy[call("start", self._make, Path.cwd(), self._threads, device)] = number, call, None
 
-    def _next_event(self) -> tuple[int | None, bytes | None]:
+    def _next_event(self, progress: Callable[[float], None]) -> tuple[int | None, bytes | None]:
         """A task and its answer, which is None if the worker died. Without a task, it is about a start."""
         is_working = any(task is not None for *_, task in self._busy.values())
-        ready, _ = futures.wait(self._busy, None if is_working else SECONDS_WITHOUT_A_WORKER, futures.FIRST_COMPLETED)
-        if not ready:
-            raise OSError(f"No worker has started within {SECONDS_WITHOUT_A_WORKER} seconds.")
+        deadline = time.monotonic() + (math.inf if is_working else SECONDS_WITHOUT_A_WORKER)
+        while not (ready := futures.wait(self._busy, SECONDS_BETWEEN_FRAMES, futures.FIRST_COMPLETED).done):
+            if time.monotonic() > deadline:
+                raise OSError(f"No worker has started within {SECONDS_WITHOUT_A_WORKER} seconds.")
+            progress(sum(done.value for done in self._done.values()))
         number, call, task = self._busy.pop(future := ready.pop())
         if (error := future.exception()) is None:
             self._failed_starts *= task is not None
@@ -133,8 +144,9 @@ class WorkerPool(ExitStack):
 
         def new_worker(number: int) -> tuple[Call, str | None]:
             theirs, ours = context.Pipe(duplex=False)
+            self._done[number] = context.RawValue("d")
             # One pool for each, or a single death would break them all.
-            executor = futures.ProcessPoolExecutor(1, context, _live_until, (theirs,))
+            executor = futures.ProcessPoolExecutor(1, context, _live_until, (theirs, self._done[number]))
             self.callback(executor.shutdown, cancel_futures=True)
             self.callback(ours.close)
 

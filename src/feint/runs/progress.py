@@ -47,10 +47,11 @@ class Progress(ExitStack):
         if console.is_jupyter:  # Rich's live display would need ipywidgets
             from IPython import display
 
+            table = bar.make_tasks_table(bar.tasks)
             if self._display is None:
-                self._display = display.display(bar.get_renderable(), display_id=True)
+                self._display = display.display(table, display_id=True)
                 self.callback(self._display.update, display.HTML(""))
-            self._display.update(bar.get_renderable())
+            self._display.update(table)
         elif console.is_terminal:
             bar.refresh() if bar.live.is_started else self.enter_context(bar)
         else:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -34,6 +34,8 @@ from feint.search.starting_points import StartingPoints
 FEWEST_PER_BLOCK, MOST_PER_BLOCK, NOISY_BLOCK, MOST_BLOCKS = 16, 1024, 128, 32
 BLOCK_SECONDS = 2.0  # a block gets one image for each pass on two images that fits into this time
 SURROGATE_TRIAL = 48
+Ahead = Callable[[float], None]
+"""Is told how many images of the unfinished blocks are done."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class Runner(ExitStack):
                 if fresh is None and (stored := _read_block(checkpoint())) is not None:
                     part, examples, seconds = stored
                 else:
-                    fresh = fresh or self._blocks(prepared, data.indices[done:], progress)
+                    fresh = fresh or self._blocks(prepared, data.indices[done:], progress.ahead)
                     part = next(fresh)
                     examples = {} if gallery is None else gallery.take(data.indices[done : done + len(part)], part)
                     part, seconds = part if keeps_images else part.without_images(), time.perf_counter() - start
@@ -136,7 +138,14 @@ class Runner(ExitStack):
             parts = [part.without_images() for part in parts]
         return diagnosed(prepared.job, data.classifier, parts, self.config.allow_chance)
 
-    def work(self, key: tuple[str, str], indices: Sequence[int], recipe: Recipe, expected: Tensor) -> Result:
+    def work(
+        self,
+        key: tuple[str, str],
+        indices: Sequence[int],
+        recipe: Recipe,
+        expected: Tensor,
+        progress: Ahead | None = None,
+    ) -> Result:
         """One block, in a worker."""
         from feint.runs.pool import SAME_FILES
 
@@ -144,7 +153,7 @@ class Runner(ExitStack):
             raise InputError(f"A worker found another model, data set or release; {SAME_FILES}.")
         if not signature.are_alike((prepared := self._prepare(*key)).signature, expected):
             raise InputError(f"A worker's model gives other scores; {SAME_FILES}.")
-        return self._search_block(prepared, next(self.sets[key[0]].batches(indices, len(indices))), None)
+        return self._search_block(prepared, next(self.sets[key[0]].batches(indices, len(indices))), progress)
 
     @cached_property
     def _pool(self) -> Any:
@@ -185,12 +194,12 @@ class Runner(ExitStack):
         self._latest = _Prepared((model, attack), job, evaluator, check, values, by_speed)
         return self._latest
 
-    def _blocks(self, prepared: _Prepared, indices: Sequence[int], progress: Progress) -> Iterator[Result]:
+    def _blocks(self, prepared: _Prepared, indices: Sequence[int], progress: Ahead) -> Iterator[Result]:
         data, size = self.sets[prepared.key[0]], self._block_size(prepared)
         if not self._is_spread:
             return (self._search_block(prepared, batch, progress) for batch in data.batches(indices, size))
         blocks = (indices[start : start + size] for start in range(0, len(indices), size))
-        return self._pool.map([(prepared.key, block, self.recipe, prepared.signature) for block in blocks])
+        return self._pool.map([(prepared.key, block, self.recipe, prepared.signature) for block in blocks], progress)
 
     def _block_size(self, prepared: _Prepared) -> int:
         """A block is what a stop can lose, but each has a fixed cost: the slower the model, the smaller they are."""
@@ -211,9 +220,9 @@ class Runner(ExitStack):
             most = min(most, math.ceil(len(data) / workers))
         return math.ceil(len(data) / math.ceil(len(data) / most))
 
-    def _search_block(self, prepared: _Prepared, batch: Batch, progress: Progress | None) -> Result:
+    def _search_block(self, prepared: _Prepared, batch: Batch, progress: Ahead | None) -> Result:
         job, evaluator = prepared.job, prepared.evaluator
-        result = search_block(job, evaluator, batch, prepared.check, None if progress is None else progress.ahead)
+        result = search_block(job, evaluator, batch, prepared.check, progress)
         if not self.judges:
             return result
         examples, columns = result.adversarial, []
