@@ -1,5 +1,6 @@
 """Small models with known answers."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -78,3 +79,30 @@ class Counting(nn.Module):
 
     def count_backward(self, gradient):
         self.backwards += len(gradient)
+
+
+class Service:
+    """A linear model behind a NumPy function, which counts what it is sent."""
+
+    def __init__(self, model, answer, fails=lambda call, x: False):
+        self.weight, self.bias = (value.detach().numpy() for value in model[1].parameters())
+        self.answer, self.fails, self.calls, self.seen = answer, fails, 0, 0
+
+    def __call__(self, x):
+        assert isinstance(x, np.ndarray) and x.min() >= 0 and x.max() <= 1
+        self.calls, self.seen = self.calls + 1, self.seen + len(x)
+        if self.fails(self.calls, x):
+            raise ConnectionError("503")
+        return self.answer(x.reshape(len(x), -1) @ self.weight.T + self.bias)
+
+
+def probabilities(logits):
+    return np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+
+
+def textbook_bim(model, images, labels, eps, step, steps, sign=1):
+    x = images.clone()
+    for _ in range(steps):
+        (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(model(x.requires_grad_()), labels), x)
+        x = (x.detach() + sign * step * gradient.sign()).clamp(images - eps, images + eps).clamp(0, 1)
+    return x

@@ -70,13 +70,12 @@ def test_without_labels_the_models_own_answer_stands_in(demo_model, fashion):
 
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1", "l0"])
 def test_without_eps_it_is_closer_than_fmn_and_agrees_with_the_bounded_audit(demo_model, fashion, norm):
-    count = 12 if norm in ("linf", "l2") else 6  # the sparse searches are slow
-    problem = demo_model, fashion[0][:count], fashion[1][:count]
+    problem = demo_model, fashion[0][:12], fashion[1][:12]
     smallest, single = feint.audit(*problem, norm=norm), feint.attack(*problem, "fmn", norm=norm)
     assert smallest.success.all() and smallest.distance.sum() <= single.distance.sum()
     eps = smallest.distance.median().item() * (1 if norm == "l0" else 1.1)
     assert feint.audit(*problem, norm=norm, eps=eps).robust_accuracy == pytest.approx(
-        smallest.accuracy_at(eps), abs=1.08 / count
+        smallest.accuracy_at(eps), abs=0.09
     )
 
 

@@ -34,7 +34,7 @@ def run() -> None:
     """The entry point. Importing torch makes a million objects that the collector would walk again and again."""
     gc.set_threshold(200_000, 20)
     atexit.register(gc.freeze)
-    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     main(sys.argv[1:])
 
 

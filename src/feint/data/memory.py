@@ -92,7 +92,7 @@ def _load(loader: torch_data.DataLoader, order: list[Any], blocks: Blocks, class
     batches = iter(
         torch_data.DataLoader(
             _Seeded(loader.dataset, order),
-            batch_sampler=blocks,
+            batch_sampler=list(map(list, blocks)),
             collate_fn=partial(_collate, classifier.geometry) if is_default else loader.collate_fn,
             num_workers=loader.num_workers * (len(blocks) > 1),
             worker_init_fn=loader.worker_init_fn,

@@ -150,7 +150,8 @@ class Config(BaseModel):
             learning, judging = split(len(data), share(holdout, "holdout"), self.seed, most)
             return data.subset(learning), data.subset(judging)
         is_file = isinstance(test, str | Path)
-        source = self.source(*(test if isinstance(test, tuple) else [test]), beside=data.spec)
+        images, labels, *_ = (*test, None) if isinstance(test, tuple) else (test, None)
+        source = self.source(images, labels, beside=data.spec)
         held = data_set(source, data.classifier, most if is_file else None, self.seed, self.size is not None)
         if is_file and held.spec == data.spec and source.split == data.source.split:  # type: ignore[attr-defined,union-attr]
             raise InputError("--test is DATA itself; judge on other images, or leave it out to hold some back.")
