@@ -12,11 +12,11 @@ from functools import partial
 import peers
 import torch
 from common import Materials, parser, row, timed
-from feint.engine.runner import Runner
 from peer_methods import QUERIES, boundary, bounded, hopskipjump, one_pixel
 from torch import Tensor, nn
 
 import feint
+from feint.engine.evaluator import Evaluator
 
 RESNET = "timm:resnet50.tv_in1k"
 SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.tv_in1k"
@@ -25,7 +25,7 @@ SURROGATES = "timm:resnet18.a1_in1k", "imagenet_squeezenet", "timm:inception_v3.
 @contextmanager
 def model_clock() -> Iterator[list[float]]:
     """The seconds spent inside passes through the model."""
-    seconds, original = [0.0], Runner.logits
+    seconds, original = [0.0], Evaluator.logits
 
     def clocked(*arguments: object) -> Tensor:
         start = time.perf_counter()
@@ -33,11 +33,11 @@ def model_clock() -> Iterator[list[float]]:
         seconds[0] += time.perf_counter() - start
         return logits
 
-    Runner.logits = clocked
+    Evaluator.logits = clocked
     try:
         yield seconds
     finally:
-        Runner.logits = original
+        Evaluator.logits = original
 
 
 def cifar() -> None:

@@ -7,7 +7,7 @@ from common import Materials, parser, row, timed
 from peer_methods import pgd_epoch
 
 import feint
-from feint.models.networks import Blueprint, Network
+from feint.models.networks import Architecture, Network
 from feint.training import PGD
 
 EPS = 0.1
@@ -17,7 +17,7 @@ def epoch() -> None:
     x, y = materials.fashion_images("train", 6400)
     row("Network", "ART s", "feint s", "Faster by", header=True)
     for name in ("lenet", "resnet"):
-        network = Network(Blueprint(name, (1, 28, 28), 10)).to(materials.device)
+        network = Network(Architecture(name, (1, 28, 28), 10)).to(materials.device)
         # feint keeps 256 of the images back to watch, and the time to attack them is in its epoch.
         peer_seconds = timed(pgd_epoch, EPS, network, x[256:], y[256:])[1]
         trained = feint.train(network, x, y, PGD(steps=7, reach=7 / 4), eps=EPS, epochs=1, test=(x[:2], y[:2]))

@@ -30,7 +30,7 @@ arguments = parser.parse_args()
 constrained = feint.load_model("demo:lipschitz")
 x, y = load_images("demo:fashion", constrained)
 torch.manual_seed(0)
-layers = torch.nn.Sequential(*Network(constrained.model.blueprint))
+layers = torch.nn.Sequential(*Network(constrained.model.architecture))
 training = load_images(arguments.data, constrained)
 twin = feint.train(layers, *training, "standard", epochs=arguments.epochs, rate=2e-3, test=(x[:2], y[:2])).model
 

@@ -1,4 +1,4 @@
-"""The tables of Hayes and Danezis (2018): accuracy under UAN, a target class, transfer, its rivals, and cat and mouse.
+"""The tables of Hayes and Danezis (2018): accuracy under UAN, a target class, transfer, GAP, NAG, and cat and mouse.
 
 python reproductions/uan_tables.py DATA [--models MODEL ...] [--target "golf ball"]
 

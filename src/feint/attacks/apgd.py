@@ -38,7 +38,7 @@ class APGD(Attack):
         state.halved = torch.ones_like(loss, dtype=torch.bool)
         intervals = checkpoints(self.steps)
         for step in run.steps(self.steps):
-            ahead = run.project(state.x + state.size * run.stride(state.x, state.gradient))
+            ahead = run.project(state.x + state.size * run.full_step(state.x, state.gradient))
             if step > 0:
                 ahead = run.project(state.x + 0.75 * (ahead - state.x) + 0.25 * (state.x - state.previous))
             state.previous, state.x = state.x, ahead

@@ -22,7 +22,7 @@ class BIM(Stepped):
 
 
 def descend(run: Run, start: Tensor, size: Tensor, losses: Sequence[LossName | Loss]) -> None:
-    """One step on each loss."""
+    """One projected gradient step for each of the `losses`. `size` is per row or per pixel."""
     state = run.state(x=start, size=size)
     for step in run.steps(len(losses)):
         gradient = run.probe(state.x, losses[step]).gradient

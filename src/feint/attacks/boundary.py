@@ -1,7 +1,7 @@
 import math
 from dataclasses import dataclass
 
-from feint.attacks.boundary_walk import Walk, towards_image
+from feint.attacks.decision_based import DecisionBased, towards_image
 from feint.core.rows import where_true
 from feint.core.settings import setting
 from feint.search.run import Run, State
@@ -10,7 +10,7 @@ TRIALS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Boundary(Walk):
+class Boundary(DecisionBased):
     """Boundary attack: a random step along the sphere, and a small one towards the image (Brendel et al., 2018).
 
     Four steps are tried at once. The step towards the image is tied to the square of the other, and
@@ -24,7 +24,7 @@ class Boundary(Walk):
     pull: float = setting(0.5, "the step towards the image, as a multiple of that share's square")
     acceptance: float = setting(0.3, "the share of steps that should keep the label")
 
-    def walk(self, run: Run, state: State, steps: int) -> None:
+    def minimise(self, run: Run, state: State, steps: int) -> None:
         state.x = towards_image(run, state.x, 8)
         state.step = run.images.new_full((len(run), 1, 1), self.step_size)
         run.propose(state.x)

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import torch
 
 from feint.attacks.deepfool import DeepFool
-from feint.attacks.schedules import adam, cosine
-from feint.attacks.target_classes import nearest_rival
+from feint.attacks.steps import adam, cosine
+from feint.attacks.target_classes import nearest_boundary
 from feint.core.rows import per_row
 from feint.core.settings import setting
 from feint.search.attack import Attack
@@ -15,8 +15,8 @@ from feint.search.run import Run
 class CarliniWagner(Attack):
     """Carlini-Wagner: Adam on |r|^2 + c * max(0, -margin), with a search for c (Carlini and Wagner, 2017).
 
-    The paper starts each search at the image, with one c and one rate for all. Here DeepFool's
-    example sets the start, the first c and the rate; and clipping replaces the change of variables.
+    The paper starts each search at the image, with one c and one learning rate for all. Here DeepFool's
+    example sets the start, the first c and the learning rate; and clipping replaces the change of variables.
     """
 
     name = "cw"
@@ -25,10 +25,10 @@ class CarliniWagner(Attack):
 
     steps: int = setting(40, "Adam steps for each value of c", least=1)
     searches: int = setting(2, "values of c", least=1)
-    rate: float = setting(0.5, "the first step, as a share of a typical entry of DeepFool's perturbation")
+    rate: float = setting(0.5, "the first learning rate, as a share of a typical entry of DeepFool's perturbation")
 
     def search(self, run: Run) -> None:
-        x, gradient = DeepFool().cross(run, *nearest_rival(run, 10))
+        x, gradient = DeepFool().cross(run, *nearest_boundary(run, 10))
         length, slope = (per_row(run.norm.size(vector), x).clamp_min(1e-12) for vector in (x - run.images, gradient))
         # Measured in these units, c = 1 balances the two terms at DeepFool's example.
         state = run.state(x=x, length=length, slope=slope, c=torch.full_like(length, 1.5))

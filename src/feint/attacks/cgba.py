@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.boundary_walk import Walk, bisect, boundary_normal, rounds, towards_image
+from feint.attacks.decision_based import DecisionBased, bisect, boundary_normal, rounds, towards_image
 from feint.attacks.frequencies import lowest
 from feint.core.norms import L2, unit
 from feint.core.rows import choose, dot, per_row
@@ -15,7 +15,7 @@ BISECTIONS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class CGBA(Walk):
+class CGBA(DecisionBased):
     """Curvature-aware geometric attack: bisection along a semicircle towards the normal (Reza et al., 2023).
 
     Every point of the semicircle whose diameter joins the image and the example is closer than the example.
@@ -29,7 +29,7 @@ class CGBA(Walk):
     memory: float = setting(0.5, "the weight of the earlier estimates of the normal; the paper has none")
     band: float = setting(0.25, "the share of the frequencies along each side that probes are made of, at least")
 
-    def walk(self, run: Run, state: State, steps: int) -> None:
+    def minimise(self, run: Run, state: State, steps: int) -> None:
         # A larger budget can afford to learn more frequencies.
         shape = lowest(run.images, self.band, round(math.sqrt(steps)))
         state.x = towards_image(run, state.x, 9)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.target_classes import nearest_rival
+from feint.attacks.target_classes import nearest_boundary
 from feint.core.norms import usable
 from feint.core.rows import per_row
 from feint.core.settings import setting
@@ -16,7 +16,7 @@ class DeepFool(Attack):
     """DeepFool: step to the nearest linearised boundary until the label changes (Moosavi-Dezfooli et al., 2016).
 
     The paper weighs every candidate class at every step. Here the first step does, and later steps
-    follow the class in the lead. Points are clipped to [0, 1].
+    follow the highest wrong class. Points are clipped to [0, 1].
     """
 
     name = "deepfool"
@@ -27,21 +27,22 @@ class DeepFool(Attack):
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
-        ends, _ = self.cross(run, *nearest_rival(run, self.candidates, second_look=False))
+        ends, _ = self.cross(run, *nearest_boundary(run, self.candidates, refine=False))
         if run.bounded:
             run.scores(run.project(ends))
 
-    def cross(self, run: Run, lead: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """From the image, whose `lead` and `gradient` are given: the first point past the boundary, and its normal."""
-        ends, normals, walk = run.images.clone(), torch.zeros_like(run.images), run.branch()
-        state = walk.state(x=run.images, total=torch.zeros_like(run.images), margin=lead, gradient=gradient)
-        for _ in walk.steps(self.steps):
-            step = to_boundary(walk, state.x, state.margin.clamp(max=0), state.gradient)
-            state.total = (walk.images + state.total + step).clamp_(0, 1) - walk.images
-            state.x = (walk.images + (1 + self.overshoot) * state.total).clamp_(0, 1)
-            _, state.margin, state.gradient = walk.probe(state.x)
-            ends[walk.origin], normals[walk.origin] = state.x, state.gradient
-            walk.retire((state.margin > 0) | ~step.flatten(1).any(1))
+    def cross(self, parent: Run, margin: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The first point past the boundary, and the normal there. `margin` and `gradient` are those at the image."""
+        run = parent.branch()
+        ends, normals = parent.images.clone(), torch.zeros_like(parent.images)
+        state = run.state(x=parent.images, total=torch.zeros_like(ends), margin=margin, gradient=gradient)
+        for _ in run.steps(self.steps):
+            step = to_boundary(run, state.x, state.margin.clamp(max=0), state.gradient)
+            state.total = (run.images + state.total + step).clamp_(0, 1) - run.images
+            state.x = (run.images + (1 + self.overshoot) * state.total).clamp_(0, 1)
+            _, state.margin, state.gradient = run.probe(state.x)
+            ends[run.origin], normals[run.origin] = state.x, state.gradient
+            run.retire((state.margin > 0) | ~step.flatten(1).any(1))
         return ends, normals
 
 

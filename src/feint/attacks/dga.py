@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from feint.attacks.evolution import BREADTH, Optimiser, evolve
-from feint.attacks.optimisers import Cuckoo, Genetic, GreyWolf, Salp
+from feint.attacks.evolution import BREADTH, SWARMS, evolve, genetic, keep_the_fittest
 from feint.attacks.steps import query_steps
 from feint.core.settings import setting
 from feint.errors import InputError
@@ -86,26 +85,23 @@ class DGA(Attack):
             sizes.append(max(self.increment, grown))
         first = queries * (DESCENT if len(sizes) > descent else 1) / descent
         later = queries * (1 - DESCENT) / max(1, len(sizes) - descent)
-        return [
-            Round(
-                max(1, (self.start - n * self.decrement) / self.bound - 1e-9),
-                size,
-                int(later if n >= descent else first),
-            )
-            for n, size in enumerate(sizes)
-        ]
+        rounds = []
+        for number, size in enumerate(sizes):
+            amplitude = max(1, (self.start - number * self.decrement) / self.bound - 1e-9)
+            rounds.append(Round(amplitude, size, int(later if number >= descent else first)))
+        return rounds
 
     def _evolve(self, parent: Run, kept: State, round_: Round, side: int) -> None:
         """A gene is a draw that picks a free cell by the explanation's weights, and a sign per channel."""
         run = parent.branch(queries=max(self.population, round_.queries - 1))
         is_free = ~kept.signs.any(1).flatten(1)
         weights = (kept.prior + FLOOR) * (is_free | ~is_free.any(1, keepdim=True))
-        state = run.state(signs=kept.signs.clone(), prior=kept.prior, ladder=weights.cumsum(1))
+        state = run.state(signs=kept.signs.clone(), prior=kept.prior, cumulative=weights.cumsum(1))
         state.best, state.stalled = torch.full_like(run.slack, -torch.inf), torch.zeros_like(run.slack)
 
         def score(genes: Tensor) -> Tensor:
             x = _image(run, _with_genes(state, genes), round_.amplitude, side)
-            is_paid = torch.arange(x.shape[1], device=x.device) < run.remaining[:, None]
+            is_in_budget = torch.arange(x.shape[1], device=x.device) < run.remaining[:, None]
             if self.explanation == "none" or self.weight == 0 or run.goal.targeted:
                 margins, bonus = run.margin(x), x.new_zeros(())
             else:
@@ -114,22 +110,21 @@ class DGA(Attack):
                 overlap = torch.minimum(maps, prior).sum(2) / torch.maximum(maps, prior).sum(2).clamp_min(1e-12)
                 bonus = self.weight * (1 - overlap)
             fitness = margins / run.goal.temperature[:, None] + bonus + FLIP * (margins > 0)
-            return fitness.masked_fill(~is_paid, -torch.inf)
+            return fitness.masked_fill(~is_in_budget, -torch.inf)
 
         def review(population: State) -> None:
-            best = population.leading[:, 0]
+            best = population.elite_fitness[:, 0]
             state.stalled = (state.stalled + 1) * (best <= state.best)
             state.best = best
-            kept.signs[run.origin] = _with_genes(state, population.leaders[:, :1])[:, 0]
+            kept.signs[run.origin] = _with_genes(state, population.elite[:, :1])[:, 0]
             run.retire((state.stalled >= STALL) | ((best > FLIP / 2) & (round_.amplitude > 1)))
 
         generations = min(self.generations, max(0, round_.queries // self.population - 1))
         genes = run.uniform(self.population, round_.genes, 1 + run.images.shape[1])
-        evolve(run, self._optimiser(), genes, score, generations, review)
+        evolve(run, SWARMS.get(self.optimiser, (self._breed, keep_the_fittest)), genes, score, generations, review)
 
-    def _optimiser(self) -> Optimiser:
-        swarms: dict[str, Optimiser] = {"grey-wolf": GreyWolf(), "cuckoo": Cuckoo(), "salp": Salp()}
-        return swarms.get(self.optimiser) or Genetic(self.mutation, self.crossover)
+    def _breed(self, run: Run, state: State, generation: int, generations: int) -> Tensor:
+        return genetic(run, state, self.mutation, self.crossover)
 
 
 def _coarse(maps: Tensor, side: int) -> Tensor:
@@ -140,8 +135,8 @@ def _coarse(maps: Tensor, side: int) -> Tensor:
 
 def _with_genes(state: State, genes: Tensor) -> Tensor:
     """The kept signs with each member's own added: (N, members, C, rows, columns)."""
-    heights = (genes[..., 0].clamp(1e-6, 1) * state.ladder[:, None, -1:]).flatten(1)
-    cells = torch.searchsorted(state.ladder, heights).view(*genes.shape[:2], 1, -1)
+    heights = (genes[..., 0].clamp(1e-6, 1) * state.cumulative[:, None, -1:]).flatten(1)
+    cells = torch.searchsorted(state.cumulative, heights).view(*genes.shape[:2], 1, -1)
     signs = state.signs.flatten(2)[:, None].repeat(1, genes.shape[1], 1, 1)
     values = (2 * genes[..., 1:].round() - 1).transpose(2, 3)
     return signs.scatter_(3, cells.expand_as(values), values).unflatten(3, state.signs.shape[2:])

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.schedules import cosine, fading
-from feint.attacks.target_classes import linear_distances, nearest_rival
+from feint.attacks.steps import cosine, decayed_width
+from feint.attacks.target_classes import linear_distances, nearest_boundary
 from feint.core.norms import L0
 from feint.core.rows import per_row
 from feint.core.settings import setting
@@ -30,41 +30,49 @@ class FMN(Attack):
     candidates: int = setting(10, "classes considered, the predicted one included", least=2)
 
     def search(self, run: Run) -> None:
-        self.shrink(run, *nearest_rival(run, self.candidates))
+        self.shrink(run, *nearest_boundary(run, self.candidates))
 
     def shrink(
-        self, parent: Run, lead: Tensor, gradient: Tensor, *, rivals: Tensor | None = None, width: Tensor | None = None
+        self,
+        parent: Run,
+        margin: Tensor,
+        gradient: Tensor,
+        *,
+        targets: Tensor | None = None,
+        width: Tensor | None = None,
     ) -> Tensor:
-        """From the image, whose `lead` and `gradient` are given. Returns each row's least successful radius.
+        """Each row's least successful radius. `margin` and `gradient` are those at the image.
 
-        `rivals` fixes the class that each row heads for; `width` smooths its early backward passes.
+        `targets` fixes the target class of each row; `width` smooths its early backward passes.
         """
         run = parent.branch()
         least = torch.full_like(run.eps.flatten(), torch.inf)
         widest = torch.minimum(run.norm.size(torch.ones_like(run.images)), run.eps.flatten())
-        radius = linear_distances(run, lead[:, None], gradient[:, None])[:, 0].nan_to_num(0, 0)
-        state = run.state(x=run.images, velocity=gradient, gap=-lead.to(least.dtype), widest=widest)
+        radius = linear_distances(run, margin[:, None], gradient[:, None])[:, 0].nan_to_num(0, 0)
+        state = run.state(x=run.images, velocity=gradient, gap=-margin.to(least.dtype), widest=widest)
         state.radius = torch.minimum(torch.where(radius > 0, 1.02 * radius, widest / 100), widest)
         # A narrow miss is mended later by scaling the perturbation, which saturated pixels do not allow.
         sure = run.error if run.norm is L0 else 0.0
         state.aim = 2 * run.slack + run.error / 4 + sure
         for step in run.steps(self.steps):
             radius = state.radius.round().clamp_min(1) if run.norm is L0 else state.radius
-            stride = run.norm.stride(run.images, state.x, state.velocity, per_row(radius, state.x))
+            move = run.norm.full_step(run.images, state.x, state.velocity, per_row(radius, state.x))
             # Until a row has a success, its steps and its radius must stay free to find one.
             size = self.step_size * torch.where(
                 least[run.origin].isinf(), max(0.3, cosine(step, self.steps)), cosine(step, self.steps)
             )
-            state.x = run.project(stride.mul_(per_row(size, stride) if step else 2).add_(state.x), radius)
-            smoothing = None if width is None else fading(width[run.origin], step, self.steps)
-            _, lead, gradient = run.probe(
-                state.x, rivals=None if rivals is None else rivals[run.origin], smoothing=smoothing
+            state.x = run.project(move.mul_(per_row(size, move) if step else 2).add_(state.x), radius)
+            smoothing = None if width is None else decayed_width(width[run.origin], step, self.steps)
+            _, margin, gradient = run.probe(
+                state.x, targets=None if targets is None else targets[run.origin], smoothing=smoothing
             )
             state.velocity = gradient.add_(state.velocity, alpha=0.2)
-            least[run.origin] = torch.minimum(least[run.origin], torch.where(lead > sure, radius, torch.inf))
+            least[run.origin] = torch.minimum(least[run.origin], torch.where(margin > sure, radius, torch.inf))
             gamma = 0.005 + self.gamma * cosine(step, self.steps)
-            change = (0.7 * (state.aim - lead) / state.gap.clamp_min(1e-30)).nan_to_num(0).to(least.dtype)
-            is_lost = least[run.origin].isinf()
-            change = torch.where(is_lost, change.clamp(0.1 * step / self.steps, 0.6), change.clamp(-gamma, gamma))
+            change = (0.7 * (state.aim - margin) / state.gap.clamp_min(1e-30)).nan_to_num(0).to(least.dtype)
+            has_no_success = least[run.origin].isinf()
+            change = torch.where(
+                has_no_success, change.clamp(0.1 * step / self.steps, 0.6), change.clamp(-gamma, gamma)
+            )
             state.radius = torch.minimum((state.radius * (1 + change)).clamp_min(run.norm is L0), state.widest)
         return least

@@ -2,8 +2,9 @@ from dataclasses import dataclass
 
 import torch
 
+from feint.attacks.bim import descend
 from feint.attacks.steps import Stepped, share_of_eps
-from feint.core.rows import places
+from feint.core.rows import ranks
 from feint.core.settings import setting
 from feint.explaining.methods import Explainer, Method
 from feint.search.run import Run
@@ -35,9 +36,6 @@ class GradCAM(Stepped):
             rows = (torch.arange(height, device=maps.device) + down[:, None]) % height
             columns = (torch.arange(width, device=maps.device) + across[:, None]) % width
             maps = maps.gather(1, rows[:, :, None].expand_as(maps)).gather(2, columns[:, None].expand_as(maps))
-        ranks = places(-(self.sign or 1) * maps.flatten(1)).view_as(maps)
-        state = run.state(x=run.images, region=(ranks < max(1, round(self.share * maps[0].numel())))[:, None])
-        for _ in run.steps(self.steps):
-            ascent = run.gradient(state.x, "ce").sign() * state.region
-            state.x = run.project(state.x.addcmul(self.step(run), ascent))
-        run.scores(state.x)
+        order = ranks(-(self.sign or 1) * maps.flatten(1)).view_as(maps)
+        region = order < max(1, round(self.share * maps[0].numel()))
+        descend(run, run.images, self.step(run) * region[:, None], ["ce"] * self.steps)

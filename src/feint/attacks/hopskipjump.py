@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.attacks.boundary_walk import Walk, boundary_normal, rounds, towards_image
+from feint.attacks.decision_based import DecisionBased, boundary_normal, rounds, towards_image
 from feint.core.norms import L2
 from feint.core.rows import choose, per_row
 from feint.core.settings import setting
@@ -13,7 +13,7 @@ HALVINGS, BISECTIONS = 4, 7
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopSkipJump(Walk):
+class HopSkipJump(DecisionBased):
     """HopSkipJump: estimate the boundary's normal, step along it, and bisect back (Chen et al., 2020)."""
 
     name = "hopskipjump"
@@ -22,7 +22,7 @@ class HopSkipJump(Walk):
     probes: int = setting(30, "in the first estimate of the normal; later ones grow as a square root", least=1)
     radius: float = setting(0.2, "of the probes, as a share of the l2 distance")
 
-    def walk(self, run: Run, state: State, steps: int) -> None:
+    def minimise(self, run: Run, state: State, steps: int) -> None:
         state.x = towards_image(run, state.x, 9)
         run.propose(state.x)
         for number, probes in enumerate(rounds(run, self.probes, BISECTIONS + 1), 1):
@@ -35,5 +35,5 @@ class HopSkipJump(Walk):
                 x = state.x.add(step, alpha=0.5**halvings).clamp_(0, 1)
                 fooled = run.fools(x, pending)
                 beyond, pending = choose(fooled, x, beyond), pending & ~fooled
-            state.x = towards_image(run, beyond, BISECTIONS, reach=0.7)
+            state.x = towards_image(run, beyond, BISECTIONS, share=0.7)
             run.propose(state.x)

@@ -15,7 +15,7 @@ class JSMA(Attack):
     """Jacobian saliency map attack: saturate the most salient pair of pixels at each step (Papernot et al., 2016).
 
     Pairs are formed among the best `candidates` only, and a pixel may go up or down. The paper's
-    attack is targeted; untargeted, the leading rival must rise and the true class fall.
+    attack is targeted; untargeted, the highest wrong class must rise and the true class fall.
     """
 
     name = "jsma"

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from feint.attacks.deepfool import DeepFool
-from feint.attacks.target_classes import nearest_rival
+from feint.attacks.target_classes import nearest_boundary
 from feint.core.goal import margin
 from feint.core.norms import usable
 from feint.core.rows import choose, dot, per_row
@@ -32,7 +32,7 @@ class LBFGS(Attack):
     searches: int = setting(6, "values of c", least=1)
 
     def search(self, parent: Run) -> None:
-        x, gradient = DeepFool().cross(parent, *nearest_rival(parent, 10))
+        x, gradient = DeepFool().cross(parent, *nearest_boundary(parent, 10))
         run = parent.branch(precise=True)  # a line search cannot work on bfloat16's noise
         # On the boundary the cross-entropy's slope is half the margin's, and this c balances it against |r|^2.
         c = 4 * run.goal.temperature * run.norm.size(x - run.images) / run.norm.size(gradient).clamp_min(1e-30)
@@ -40,10 +40,7 @@ class LBFGS(Attack):
         for _ in run.steps(self.searches):
             self._minimise(run, state)
             succeeded = state.margin > 0
-            state.low, state.high = (
-                torch.where(succeeded, state.low, state.c),
-                torch.where(succeeded, state.c, state.high),
-            )
+            state.low, state.high = state.low.where(succeeded, state.c), state.c.where(succeeded, state.high)
             between = torch.where(state.low > 0, (state.low * state.high).sqrt(), state.high / 1.5)
             state.c = torch.where(state.high.isfinite(), between, 2 * state.c).to(x.dtype)
         if run.bounded:
@@ -52,17 +49,17 @@ class LBFGS(Attack):
     def _minimise(self, run: Run, state: State) -> None:
         """Each evaluation either moves an image's point or shortens its step, so no image waits for another."""
         state.value, state.gradient, state.margin = _objective(run, state.x, state.c)
-        state.moves = state.turns = state.x.new_zeros(len(run), MEMORY, *state.x.shape[1:])
+        state.moves = state.changes = state.x.new_zeros(len(run), MEMORY, *state.x.shape[1:])
         state.size = torch.ones_like(state.c)
         for _ in run.steps(self.steps):
-            direction = usable(state.x, _two_loops(usable(state.x, -state.gradient), state.moves, state.turns))
+            direction = usable(state.x, _two_loops(usable(state.x, -state.gradient), state.moves, state.changes))
             x = (state.x + per_row(state.size, direction) * direction).clamp_(0, 1)
             value, gradient, margins = _objective(run, x, state.c)
-            move, turn = x - state.x, gradient - state.gradient
+            move, change = x - state.x, gradient - state.gradient
             accepted = value < state.value + 1e-4 * dot(move, state.gradient).clamp(max=0)
-            is_convex = accepted & (dot(move, turn) > 1e-3 * dot(move, move))
+            is_convex = accepted & (dot(move, change) > 1e-3 * dot(move, move))
             state.moves = choose(is_convex, torch.cat([move[:, None], state.moves[:, :-1]], 1), state.moves)
-            state.turns = choose(is_convex, torch.cat([turn[:, None], state.turns[:, :-1]], 1), state.turns)
+            state.changes = choose(is_convex, torch.cat([change[:, None], state.changes[:, :-1]], 1), state.changes)
             state.x, state.gradient = choose(accepted, x, state.x), choose(accepted, gradient, state.gradient)
             state.value, state.margin = choose(accepted, value, state.value), choose(accepted, margins, state.margin)
             state.size = torch.where(accepted, (2 * state.size).clamp(max=1), state.size / 3)
@@ -77,15 +74,15 @@ def _objective(run: Run, x: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return dot(delta, delta) + c * softplus(-log_odds), gradient, margin(logits, run.goal)
 
 
-def _two_loops(descent: Tensor, moves: Tensor, turns: Tensor) -> Tensor:
-    """L-BFGS's inverse Hessian times `descent`. The history is newest first; its empty places are 0."""
-    history = list(zip(moves.unbind(1), turns.unbind(1), strict=True))
-    weights = [per_row(dot(move, turn).reciprocal().nan_to_num(0, 0, 0), descent) for move, turn in history]
+def _two_loops(descent: Tensor, moves: Tensor, changes: Tensor) -> Tensor:
+    """L-BFGS's inverse Hessian times `descent`, from the last `moves` and the gradient's `changes`, newest first."""
+    history = list(zip(moves.unbind(1), changes.unbind(1), strict=True))
+    weights = [per_row(dot(move, change).reciprocal().nan_to_num(0, 0, 0), descent) for move, change in history]
     shares = []
-    for (move, turn), weight in zip(history, weights, strict=True):
+    for (move, change), weight in zip(history, weights, strict=True):
         shares.append(weight * per_row(dot(move, descent), descent))
-        descent = descent - shares[-1] * turn
+        descent = descent - shares[-1] * change
     descent = descent / 2  # the inverse Hessian of |r|^2
-    for (move, turn), weight, share in reversed(list(zip(history, weights, shares, strict=True))):
-        descent = descent + (share - weight * per_row(dot(turn, descent), descent)) * move
+    for (move, change), weight, share in reversed(list(zip(history, weights, shares, strict=True))):
+        descent = descent + (share - weight * per_row(dot(change, descent), descent)) * move
     return descent

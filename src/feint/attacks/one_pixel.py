@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.evolution import BREADTH, evolve, keep_the_fitter, members
+from feint.attacks.evolution import BREADTH, evolve, members, replace_parents
 from feint.attacks.pixels import most_pixels, paint
 from feint.attacks.steps import query_steps
 from feint.core.settings import setting
@@ -33,12 +33,13 @@ class OnePixel(Attack):
         run = run.branch(queries=(steps := self.steps or run.allowance(2000)))
         genes = run.uniform(most_pixels(run, run.eps), self.population, 2 + run.images.shape[1]).transpose(1, 2)
         genes[..., 2:].round_()
-        evolve(run, self, genes, lambda some: run.margin(paint(run.images, some, run.eps)), steps // self.population)
+        optimiser, generations = (self._mutate, replace_parents), steps // self.population
+        evolve(run, optimiser, genes, lambda some: run.margin(paint(run.images, some, run.eps)), generations)
 
-    def propose(self, run: Run, state: State, generation: int, generations: int) -> Tensor:
+    def _mutate(self, run: Run, state: State, generation: int, generations: int) -> Tensor:
         # Three distinct members: a random one, and two at distinct distances from it round the ring.
-        size, draws = self.population, run.uniform(3, self.population)
-        base, first, second = (draws * draws.new_tensor([size, size - 1, size - 2])[:, None]).long().unbind(1)
+        size, uniforms = self.population, run.uniform(3, self.population)
+        base, first, second = (uniforms * uniforms.new_tensor([size, size - 1, size - 2])[:, None]).long().unbind(1)
         second = second + (second >= first)
         a, b, c = (members(state.genes, index % size) for index in (base, base + 1 + first, base + 1 + second))
         pixels = torch.arange(most := state.genes.shape[2], device=a.device)
@@ -47,6 +48,3 @@ class OnePixel(Attack):
         places = torch.where(fresh[..., -1:] < self.renewal, fresh[..., :2], child[..., :2])
         colours = torch.where(fresh[..., -2:-1] < self.renewal, fresh[..., 2:-2], child[..., 2:]).round_()
         return torch.where(is_new[..., None], torch.cat([places, colours], 3), state.genes)
-
-    def select(self, state: State, trials: Tensor, fitness: Tensor) -> None:
-        keep_the_fitter(state, trials, fitness)

@@ -12,7 +12,7 @@ class PGD(Stepped):
     """Projected gradient descent: BIM from random starts (Madry et al., 2018).
 
     The paper raises cross-entropy. The default here is the margin, which ignores the logits' scale.
-    It is softened at first, or the search would stay with whichever class leads at the start.
+    It is softened at first, or the search would stay with whichever wrong class is highest at the start.
     """
 
     name = "pgd"
@@ -21,7 +21,7 @@ class PGD(Stepped):
     step_size: float = share_of_eps(0.1)
     restarts: int = setting(1, "random starts", least=1)
     loss: LossName = setting("margin", "the loss to raise")
-    opening: float = setting(0.2, "the share of the steps in which the margin is softened", most=1)
+    opening: float = setting(0.2, "the share of the steps, at first, with a softmax-weighted margin", most=1)
 
     def search(self, run: Run) -> None:
         opening = int(self.opening * self.steps) if self.loss == "margin" else 0

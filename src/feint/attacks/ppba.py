@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from feint.attacks.frequencies import lowest, to_pixels
-from feint.attacks.random_search import Incumbent
+from feint.attacks.random_search import RandomSearch
 from feint.attacks.steps import Stepped, query_steps, share_of_eps
 from feint.core.settings import setting
 from feint.core.threat import Threat
@@ -48,16 +48,14 @@ class PPBA(Stepped):
             coefficients = v.new_zeros(len(v), math.prod(shape)).scatter_(1, state.places, v)
             return (run.images + to_pixels(coefficients.view(-1, *shape), run.images)).clamp_(0, 1)
 
-        incumbent = Incumbent(run, torch.zeros_like(state.tried[:, 0]), run.images)
+        search = RandomSearch(run, torch.zeros_like(state.tried[:, 0]), run.images)
         for step in run.steps((self.steps or run.allowance(2000)) - 1):
             down, stay, up = (state.gained / state.tried).unbind(1)
-            draws = run.uniform(count).mul_(down + stay + up).sub_(down)
-            move, eps = (draws.sign() + (draws - stay).sign_()).div_(2).trunc_(), run.eps.flatten(1)
-            v = incumbent.state.best.addcmul(
-                move, self.step(run).flatten(1), value=math.sqrt(1.5 / count / (step + 16))
-            )
+            uniforms = run.uniform(count).mul_(down + stay + up).sub_(down)
+            move, eps = (uniforms.sign() + (uniforms - stay).sign_()).div_(2).trunc_(), run.eps.flatten(1)
+            v = search.state.best.addcmul(move, self.step(run).flatten(1), value=math.sqrt(1.5 / count / (step + 16)))
             v *= (eps / v.norm(dim=1, keepdim=True)).clamp_(max=1)
-            better = incumbent.challenge(v, image(v))
+            better = search.query(v, image(v))
             taken = (move[:, None] - options).abs_().neg_().add_(1).clamp_(min=0)
             state.tried += taken
             state.gained.addcmul_(taken, better.to(taken.dtype).view(-1, 1, 1))

@@ -8,10 +8,10 @@ from torch import Tensor
 from feint.core.rows import where_true
 from feint.search.run import Run
 
-DRAWS_AHEAD = 32
+STEPS_AHEAD = 32  # random numbers are drawn for so many steps at once
 
 
-class Incumbent:
+class RandomSearch:
     """`state.best` holds each row's best proposal so far, in the attack's own terms, and `state.margin` its score.
 
     A row is searched in bfloat16 only while a query moves its score by more than that format's noise.
@@ -21,19 +21,19 @@ class Incumbent:
     def __init__(self, run: Run, proposal: Tensor, x: Tensor, patience: int = 0) -> None:
         self.run, self.patience = run, patience
         self.state = state = run.state(best=proposal.clone(), margin=run.margin(x))
-        state.swing = torch.full_like(state.margin, 2 * run.error)
+        state.change = torch.full_like(state.margin, 2 * run.error)
         state.precise = torch.zeros_like(state.margin, dtype=torch.bool)
         state.ties = torch.zeros_like(state.margin)
 
-    def steps(self, count: int, draws: int) -> Iterator[tuple[int, Tensor]]:
-        """Each step's number and its uniform draws (N, draws)."""
+    def steps(self, count: int, width: int) -> Iterator[tuple[int, Tensor]]:
+        """Each step's number and its uniform random numbers, (N, width)."""
         ahead = self.run.state()
         for step in self.run.steps(count):
-            if step % DRAWS_AHEAD == 0:
-                ahead.draws = self.run.uniform(DRAWS_AHEAD, draws)
-            yield step, ahead.draws[:, step % DRAWS_AHEAD]
+            if step % STEPS_AHEAD == 0:
+                ahead.uniforms = self.run.uniform(STEPS_AHEAD, width)
+            yield step, ahead.uniforms[:, step % STEPS_AHEAD]
 
-    def challenge(self, proposal: Tensor, x: Tensor) -> Tensor:
+    def query(self, proposal: Tensor, x: Tensor) -> Tensor:
         """Query x, the image that `proposal` stands for. Returns where it has done strictly better."""
         run, state = self.run, self.state
         margins = run.margin(x, precise=state.precise)
@@ -41,10 +41,10 @@ class Incumbent:
         if len(rows := where_true(gain >= 0)) > 0:
             state.best[rows], state.margin[rows] = proposal[rows], margins[rows]
         if error := run.error:
-            state.swing = state.swing.lerp(gain.abs().nan_to_num_(0, 0), 0.1)
-            drowned = (state.swing < error / 4) & ~state.precise
-            state.precise = state.precise | drowned
-            state.margin = state.margin - error / 8 * drowned  # it may be a lucky draw that nothing can beat
+            state.change = state.change.lerp(gain.abs().nan_to_num_(0, 0), 0.1)
+            is_noise = (state.change < error / 4) & ~state.precise
+            state.precise = state.precise | is_noise
+            state.margin = state.margin - error / 8 * is_noise  # it may be a lucky draw that nothing can beat
         if self.patience:
             state.ties = (state.ties + 1) * (gain == 0)
             run.retire(state.ties >= self.patience)

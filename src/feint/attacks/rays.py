@@ -3,14 +3,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.boundary_walk import Walk, towards_image
+from feint.attacks.decision_based import DecisionBased, towards_image
 from feint.core.rows import where_true
 from feint.core.settings import setting
 from feint.search.run import Run, State
 
 
 @dataclass(frozen=True, kw_only=True)
-class RayS(Walk):
+class RayS(DecisionBased):
     """RayS: flip the signs of ever smaller blocks, and keep a flip that lets the radius shrink (Chen and Gu, 2020).
 
     The radius shrinks by growing steps, not by bisection. It can start from any point, so it can be targeted.
@@ -22,10 +22,10 @@ class RayS(Walk):
 
     tolerance: float = setting(0.01, "the least gain that counts, as a share of the radius")
 
-    def first_guesses(self, run: Run) -> list[Tensor]:
+    def default_starts(self, run: Run) -> list[Tensor]:
         return [] if run.goal.targeted else [torch.ones_like(run.images), torch.zeros_like(run.images)]
 
-    def walk(self, run: Run, state: State, steps: int) -> None:
+    def minimise(self, run: Run, state: State, steps: int) -> None:
         is_extreme = (state.x == 0) | (state.x == 1)
         state.delta = torch.where(is_extreme, 2 * state.x - 1, state.x - run.images).flatten(1)
         state.x = towards_image(run, state.x, 7)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.attacks.schedules import adam, cosine
+from feint.attacks.steps import adam, cosine
 from feint.core.norms import LINF, unit
 from feint.core.rows import per_row
 from feint.core.settings import setting
@@ -23,7 +23,7 @@ class SigmaZero(Attack):
     minimises = True
 
     steps: int = setting(70, "Adam steps", least=1)
-    rate: float = setting(1.0, "the first step, in pixel units")
+    rate: float = setting(1.0, "the first learning rate, in pixel units")
     sigma: float = setting(0.001, "the smooth count of a change d is d^2 / (d^2 + sigma)", least=1e-12)
     threshold: float = setting(0.3, "changes below this are dropped at first")
 
@@ -38,8 +38,10 @@ class SigmaZero(Attack):
             energy = state.delta.square().mean(1, keepdim=True)
             count_gradient = state.delta * (2 * self.sigma / zeros[0].numel() / (energy + self.sigma).square())
             descent = unit(unit(gradient, LINF.size).mul_(failing).sub_(count_gradient), LINF.size)
-            rate = self.rate * (0.1 + 0.9 * cosine(step, self.steps))
-            delta = (run.images + state.delta).add_(adam(state, descent, step), alpha=rate).clamp_(0, 1) - run.images
-            state.threshold = (state.threshold + pace * rate * (1 - 2 * failing.to(delta.dtype))).clamp_(0, 1)
+            learning_rate = self.rate * (0.1 + 0.9 * cosine(step, self.steps))
+            delta = (run.images + state.delta).add_(adam(state, descent, step), alpha=learning_rate).clamp_(
+                0, 1
+            ) - run.images
+            state.threshold = (state.threshold + pace * learning_rate * (1 - 2 * failing.to(delta.dtype))).clamp_(0, 1)
             state.delta = delta * (delta.square().mean(1, keepdim=True) >= state.threshold.square())
             run.retire(run.distance <= 1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from feint.attacks.pixels import most_pixels, paint
-from feint.attacks.random_search import Incumbent
+from feint.attacks.random_search import RandomSearch
 from feint.attacks.steps import query_steps
 from feint.core.norms import L0
 from feint.core.rows import per_row
@@ -54,16 +54,16 @@ class SparseRS(Attack):
             return run.images.lerp(x, (run.eps / per_row(run.norm.size(x - run.images), x)).clamp_(max=1))
 
         genes = random_genes()
-        incumbent = Incumbent(run, genes, painted(genes))
-        for step, draws in incumbent.steps(steps - 1, 4):
+        search = RandomSearch(run, genes, painted(genes))
+        for step, uniforms in search.steps(steps - 1, 4):
             divisor = max(divisor for share, divisor in DIVISORS if step >= share * steps)
-            counts, best = state.counts[:, None], incumbent.state.best
+            counts, best = state.counts[:, None], search.state.best
             swaps = (counts * (self.share / divisor)).clamp_(min=1).floor_()
-            is_swapped = (order - (draws[:, :1] * counts).floor_()) % counts < swaps
+            is_swapped = (order - (uniforms[:, :1] * counts).floor_()) % counts < swaps
             genes = torch.where(is_swapped[..., None], random_genes(), best)
             # Near the end a pixel is often in or beside the right place, or has the wrong colour.
-            is_fine = (swaps == 1) & (draws[:, 1:2] < 0.3)
-            nearby = best[..., :2] + is_swapped[..., None] * (3 * draws[:, None, 2:] - 1.5).round_() * pixel
+            is_fine = (swaps == 1) & (uniforms[:, 1:2] < 0.3)
+            nearby = best[..., :2] + is_swapped[..., None] * (3 * uniforms[:, None, 2:] - 1.5).round_() * pixel
             genes[..., :2] = torch.where(is_fine[..., None], nearby.clamp_(0, 1), genes[..., :2])
-            incumbent.challenge(genes, painted(genes))
-        return incumbent.state
+            search.query(genes, painted(genes))
+        return search.state

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from feint.attacks.random_search import Incumbent
+from feint.attacks.random_search import RandomSearch
 from feint.attacks.steps import query_steps
 from feint.core.norms import LINF
 from feint.core.rows import choose, per_row
@@ -37,27 +37,27 @@ class Square(Attack):
         steps = self.steps or run.allowance(5000)
         if start is None:
             start = _stripes(run) if run.norm is LINF else _tiles(run)
-        incumbent = Incumbent(run, start, start, patience)
+        search = RandomSearch(run, start, start, patience)
         channels, height, width = start.shape[1:]
         propose = _redraw if run.norm is LINF else _move_mass
-        for step, draws in incumbent.steps(steps - 1, 5 + channels):
+        for step, uniforms in search.steps(steps - 1, 5 + channels):
             halvings = sum(step > share * max(steps, 1000) for share in HALVINGS)
             side = round(math.sqrt(min(self.area * height * width, self.side**2) / 2**halvings))
             side = min(max(1 if run.norm is LINF else 3, side), height, width)
-            x = propose(run, incumbent.state.best, side, draws)
-            incumbent.challenge(x, x)
-        return incumbent.state
+            x = propose(run, search.state.best, side, uniforms)
+            search.query(x, x)
+        return search.state
 
 
-def _signs(draws: Tensor) -> Tensor:
-    return (draws - 0.5).sign()
+def _signs(uniforms: Tensor) -> Tensor:
+    return (uniforms - 0.5).sign()
 
 
-def _window(shape: torch.Size, side: int, draws: Tensor) -> Tensor:
-    """Flat indices (N, C, side * side) of one window per image, placed by two uniform draws."""
+def _window(shape: torch.Size, side: int, uniforms: Tensor) -> Tensor:
+    """Flat indices (N, C, side * side) of one window per image, placed by two uniform random numbers."""
     _, channels, height, width = shape
-    top, left = (draws[:, 0] * (height - side + 1)).long(), (draws[:, 1] * (width - side + 1)).long()
-    return ((top * width + left)[:, None, None] + _offsets(side, width, draws.device)).expand(-1, channels, -1)
+    top, left = (uniforms[:, 0] * (height - side + 1)).long(), (uniforms[:, 1] * (width - side + 1)).long()
+    return ((top * width + left)[:, None, None] + _offsets(side, width, uniforms.device)).expand(-1, channels, -1)
 
 
 @lru_cache(maxsize=64)
@@ -71,8 +71,8 @@ def _stripes(run: Run) -> Tensor:
     return run.project(run.images + run.eps * _signs(run.uniform(channels, 1, width)))
 
 
-def _redraw(run: Run, x: Tensor, side: int, draws: Tensor) -> Tensor:
-    window, change = _window(x.shape, side, draws), run.eps.flatten(2) * _signs(draws[:, 5:, None])
+def _redraw(run: Run, x: Tensor, side: int, uniforms: Tensor) -> Tensor:
+    window, change = _window(x.shape, side, uniforms), run.eps.flatten(2) * _signs(uniforms[:, 5:, None])
     pixels = run.images.flatten(2).gather(2, window)
     new = (pixels + change).clamp_(0, 1)
     # A draw that repeats the window would waste the query; its opposite cannot.
@@ -93,10 +93,10 @@ def _pattern(side: int) -> Tensor:
     return pattern / pattern.norm()
 
 
-def _oriented_pattern(side: int, draws: Tensor) -> Tensor:
+def _oriented_pattern(side: int, uniforms: Tensor) -> Tensor:
     """Flat patterns (N, 1, side * side), half of them turned on their side."""
-    pattern = _pattern(side).to(draws)
-    return torch.where(draws[:, None, None] < 0.5, pattern.flatten(), pattern.T.flatten())
+    pattern = _pattern(side).to(uniforms)
+    return torch.where(uniforms[:, None, None] < 0.5, pattern.flatten(), pattern.T.flatten())
 
 
 def _tiles(run: Run) -> Tensor:
@@ -109,17 +109,15 @@ def _tiles(run: Run) -> Tensor:
     return run.project(run.images + run.eps * run.norm.ascent(delta))
 
 
-def _move_mass(run: Run, x: Tensor, side: int, draws: Tensor) -> Tensor:
+def _move_mass(run: Run, x: Tensor, side: int, uniforms: Tensor) -> Tensor:
     """Empty one window, and put its length and any unused budget into a new pattern in another."""
     channels = x.shape[1]
-    receiver, donor = _window(x.shape, side, draws), _window(x.shape, side, draws[:, 2:])
+    receiver, donor = _window(x.shape, side, uniforms), _window(x.shape, side, uniforms[:, 2:])
     delta = (x - run.images).flatten(2)
     old, energy = delta.gather(2, receiver), delta.square().sum(2, keepdim=True)
     delta.scatter_(2, donor, 0.0).scatter_(2, receiver, 0.0)
     unused = (run.eps.flatten(2).square() - per_row(energy.sum(1), energy)) / channels
     freed = energy - delta.square().sum(2, keepdim=True) + unused
-    new = _oriented_pattern(side, draws[:, 4]) * _signs(draws[:, 5:, None]) + normalize(old, dim=2)
-    delta.scatter_(
-        2, receiver, new * (freed.clamp_min_(0) / new.square().sum(2, keepdim=True).clamp_min_(1e-30)).sqrt_()
-    )
-    return delta.view_as(x).add_(run.images).clamp_(0, 1)
+    new = _oriented_pattern(side, uniforms[:, 4]) * _signs(uniforms[:, 5:, None]) + normalize(old, dim=2)
+    scale = (freed.clamp_min_(0) / new.square().sum(2, keepdim=True).clamp_min_(1e-30)).sqrt_()
+    return delta.scatter_(2, receiver, new * scale).view_as(x).add_(run.images).clamp_(0, 1)

@@ -1,5 +1,6 @@
-"""The settings for steps that attacks share: their number, and their size as a share of eps or as `alpha`."""
+"""The steps of iterative attacks: their number, their size as a share of eps or as `alpha`, and their schedules."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from feint.core.settings import setting
 from feint.core.threat import Threat
 from feint.errors import InputError
 from feint.search.attack import Attack
-from feint.search.run import Run
+from feint.search.run import Run, State
 
 
 class _Default(float):
@@ -41,7 +42,7 @@ class Stepped(Attack):
         return float(max(self.step_size, 1 / max(1, self.steps)) if is_default else self.step_size)
 
     def step(self, run: Run) -> Tensor:
-        """Per row, in pixel units."""
+        """The step size of each row, in pixel units."""
         return self._share * run.eps if self.alpha is None else run.eps.new_full(run.eps.shape, self.alpha)
 
     def total_length(self, threat: Threat) -> float:
@@ -75,3 +76,22 @@ class Stepped(Attack):
 
 def query_steps(usual: int) -> Any:
     return setting(0, f"queries per image; 0 takes the whole budget, or {usual:,} without one")
+
+
+def cosine(step: int, steps: int) -> float:
+    """The cosine schedule, from 1 at the first step towards 0."""
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def decayed_width(width: Tensor, step: int, steps: int) -> Tensor | None:
+    """A smoothing width that decays to 0, so that a run ends on the true gradient."""
+    share = (1 - step / max(1, steps - 1)) ** 2
+    return width * share if share > 0.01 and width.any() else None
+
+
+def adam(state: State, gradient: Tensor, step: int, decay: float = 0.9) -> Tensor:
+    """Adam's direction, from the running `state.mean` and `state.square`, which start at 0."""
+    state.mean = state.mean.lerp(gradient, 1 - decay)
+    state.square = state.square.lerp(gradient.square(), 0.001)
+    spread = (state.square / (1 - 0.999 ** (step + 1))).sqrt_().add_(1e-8)
+    return (state.mean / (1 - decay ** (step + 1))).div_(spread)

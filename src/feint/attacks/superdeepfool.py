@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from feint.attacks.deepfool import DeepFool, to_boundary
-from feint.attacks.target_classes import nearest_rival
+from feint.attacks.target_classes import nearest_boundary
 from feint.core.norms import usable
 from feint.core.rows import dot, per_row
 from feint.core.settings import setting
@@ -29,7 +29,7 @@ class SuperDeepFool(Attack):
 
     def search(self, run: Run) -> None:
         state = run.state()
-        state.x, state.normal = DeepFool().cross(run, *nearest_rival(run, self.candidates))
+        state.x, state.normal = DeepFool().cross(run, *nearest_boundary(run, self.candidates))
         for step in run.steps(self.steps):
             delta, normal = state.x - run.images, run.norm.ascent(usable(run.images, state.normal))
             turned = torch.lerp(delta, per_row(dot(delta, normal), delta) * normal, 1 - step / self.steps)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from feint.attacks.random_search import Incumbent
+from feint.attacks.random_search import RandomSearch
 from feint.attacks.steps import query_steps
 from feint.core.access import Access
 from feint.core.files import digest
@@ -53,7 +53,7 @@ class TREMBA(Attack):
 
     def search(self, run: Run) -> None:
         run, steps = run.branch(), self.steps or run.allowance(5000)
-        if (channels := self._network.purpose.shape[0]) != run.images.shape[1]:
+        if (channels := self._network.spec.shape[0]) != run.images.shape[1]:
             raise InputError(f"The generator is for images of {channels} channels, not {run.images.shape[1]}.")
         network = copy.deepcopy(self._network).to(run.images.device, run.images.dtype)
 
@@ -61,14 +61,14 @@ class TREMBA(Attack):
             return network.decode(codes, run.images).sign_().mul_(run.eps).add_(run.images).clamp_(0, 1)
 
         codes = network.encode(run.images)
-        incumbent = Incumbent(run, codes, image(codes))
+        search = RandomSearch(run, codes, image(codes))
         channels, height, width = codes.shape[1:]
         down, across = (torch.arange(side).to(run.images) + 0.5 for side in (height, width))
-        for step, draws in incumbent.steps(steps - 1, 2 + channels):
+        for step, uniforms in search.steps(steps - 1, 2 + channels):
             share = (step + 1) ** -self.decay
             tall, wide = max(1, round(share * height)), max(1, round(share * width))
-            rows = (down - (draws[:, :1] * (height - tall + 1)).floor() - tall / 2).abs() < tall / 2
-            columns = (across - (draws[:, 1:2] * (width - wide + 1)).floor() - wide / 2).abs() < wide / 2
-            fresh = 1.5 * to_normal(draws[:, 2:, None, None])
-            codes = torch.where((rows[:, :, None] & columns[:, None])[:, None], fresh, incumbent.state.best)
-            incumbent.challenge(codes, image(codes))
+            rows = (down - (uniforms[:, :1] * (height - tall + 1)).floor() - tall / 2).abs() < tall / 2
+            columns = (across - (uniforms[:, 1:2] * (width - wide + 1)).floor() - wide / 2).abs() < wide / 2
+            fresh = 1.5 * to_normal(uniforms[:, 2:, None, None])
+            codes = torch.where((rows[:, :, None] & columns[:, None])[:, None], fresh, search.state.best)
+            search.query(codes, image(codes))

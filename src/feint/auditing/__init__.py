@@ -1,1 +1,1 @@
-"""The audit: the worst case per image, from whichever tactics pay on the model at hand."""
+"""The audit: the worst case per image, from the attacks that work best on the model at hand."""

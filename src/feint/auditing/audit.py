@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from feint.attacks import APGD, SigmaZero, SparseRS
+from feint.auditing.black_box import black_box_audit, transfer
+from feint.auditing.bounded import SQUARE, bounded_audit
 from feint.auditing.efforts import EFFORTS, TRANSFERS, EffortName
-from feint.auditing.limited import by_queries
 from feint.auditing.minimal import minimise
-from feint.auditing.portfolio import SQUARE, Portfolio
 from feint.auditing.proofs import proven_radius
-from feint.auditing.transfer import transfer
 from feint.core.access import Access
 from feint.core.findings import Finding
 from feint.core.result import Stage
@@ -24,7 +23,7 @@ from feint.search.run import Run
 
 @dataclass(frozen=True, kw_only=True)
 class Audit(Attack):
-    """All the tactics, each on the images that the others left standing."""
+    """An ensemble of attacks, each on the images that survived the ones before it."""
 
     name = "audit"
     norms = ("linf", "l2", "l1", "l0")
@@ -42,24 +41,24 @@ class Audit(Attack):
 
     def search(self, run: Run) -> None:
         if run.access != "gradients":
-            return by_queries(run, self.effort)
-        Portfolio(run).carry_out(EFFORTS[self.effort])
-        specialist = {"l1": APGD(loss="margin"), "l0": SigmaZero(steps=200)}.get(run.norm.name)
-        if specialist is not None and self.effort != "quick" and run.prune():
-            with run.stage(specialist.name):
-                specialist.search(run.branch())
+            return black_box_audit(run, self.effort)
+        bounded_audit(run, EFFORTS[self.effort])
+        sparse_attack = {"l1": APGD(loss="margin"), "l0": SigmaZero(steps=200)}.get(run.norm.name)
+        if sparse_attack is not None and self.effort != "quick" and run.prune():
+            with run.stage(sparse_attack.name):
+                sparse_attack.search(run.branch())
         if run.surrogates and run.prune():
             with run.stage("transfer"):
                 transfer(run, TRANSFERS[self.effort])
 
     def search_smallest(self, run: Run) -> None:
         if run.access != "gradients":
-            return by_queries(run, self.effort)
-        minimise(run, self.effort, self._trial)
+            return black_box_audit(run, self.effort)
+        minimise(run, self.effort, self._at_one_eps)
 
-    def _trial(self, run: Run) -> None:
+    def _at_one_eps(self, run: Run) -> None:
         Audit(effort="quick").search(run)
-        if run.norm.name == "l0" and self.effort != "quick" and run.prune():  # a few pixels are far from linear
+        if run.norm.name == "l0" and self.effort != "quick" and run.prune():  # gradients say little about a few pixels
             SparseRS(steps=600).search(run)
 
     def proven(self, evaluator: Evaluator, images: Tensor, labels: Tensor, threat: Threat) -> Tensor | None:
@@ -69,12 +68,9 @@ class Audit(Attack):
         by_square = sum(stage.broken for stage in stages if stage.name.startswith(SQUARE))
         if by_square <= 0.01 * sum(stage.broken for stage in stages):
             return []
-        return [
-            Finding(
-                "queries-beat-gradients",
-                f"Search without gradients broke {by_square} of the images that gradients had left standing, "
-                "which is a sign of gradient masking.",
-                "Images on which it kept ahead got more queries; an attack made for this model may find more.",
-                True,
-            )
-        ]
+        cause = (
+            f"Search without gradients broke {by_square} of the images that had survived the gradient attacks, "
+            "which is a sign of gradient masking."
+        )
+        remedy = "Images on which it did better got more queries; an attack made for this model may find more."
+        return [Finding("queries-beat-gradients", cause, remedy, inconclusive=True)]

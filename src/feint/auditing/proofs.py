@@ -1,4 +1,4 @@
-"""Sparing the audit the images that are proven safe."""
+"""Certified radii, within which the audit need not search."""
 
 import math
 
@@ -9,7 +9,7 @@ from feint.core.threat import Threat
 from feint.engine.evaluator import Evaluator
 from feint.lipschitz.bounds import Bound, Uncertifiable, bound
 
-LEAST_REACH = 0.2  # in l2: how far an image must move, by the bound, for its lowest logit to catch the highest
+LEAST_USEFUL_RADIUS = 0.2  # the l2 distance, by the bound, at which an image's lowest logit could equal its highest
 
 
 def proven_radius(evaluator: Evaluator, images: Tensor, labels: Tensor, threat: Threat) -> Tensor | None:
@@ -29,9 +29,9 @@ def _useful_bound(evaluator: Evaluator) -> Bound | None:
     """An ordinary network has a bound too, but it can take long to compute, and proves next to nothing."""
     images, logits = evaluator.info.images, evaluator.info.logits
     try:
-        hope = bound(evaluator.classifier, images, hopeful=True)
-        head = 1.0 if hope.head is None else float(hope.head.norm(dim=1).min().clamp_min(1e-30))
-        reach = float((logits.amax(1) - logits.amin(1)).nan_to_num(0).max()) / max(hope.slope * head, 1e-30)
-        return bound(evaluator.classifier, images) if reach > LEAST_REACH else None
+        rough = bound(evaluator.classifier, images, estimate=True)
+        head = 1.0 if rough.head is None else float(rough.head.norm(dim=1).min().clamp_min(1e-30))
+        radius = float((logits.amax(1) - logits.amin(1)).nan_to_num(0).max()) / max(rough.slope * head, 1e-30)
+        return bound(evaluator.classifier, images) if radius > LEAST_USEFUL_RADIUS else None
     except Uncertifiable:
         return None

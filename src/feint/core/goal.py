@@ -24,7 +24,7 @@ class Goal:
 
     @classmethod
     def plain(cls, labels: Tensor, target: int | None = None) -> "Goal":
-        """At a temperature of 1, with one target for all."""
+        """A goal at a temperature of 1, with the same target for all images."""
         classes = labels if target is None else torch.full_like(labels, target)
         return cls(classes, target is not None, torch.ones_like(labels))
 
@@ -38,20 +38,20 @@ class Goal:
         """The logits with the goal's class ruled out."""
         return logits.scatter(1, self.classes[:, None], -torch.inf)
 
-    def rivals(self, logits: Tensor, count: int) -> Tensor:
+    def top_others(self, logits: Tensor, count: int) -> Tensor:
         """The other classes with the highest logits, best first: (N, at most count)."""
         return self.others(logits).topk(min(count, logits.shape[1] - 1)).indices
 
-    def lead(self, logits: Tensor, other: Tensor) -> Tensor:
-        """How far the attacker's side is ahead, with `other` (N, R) set against the goal's class."""
+    def difference(self, logits: Tensor, other: Tensor) -> Tensor:
+        """Between the goal's logit and `other` (N, R), signed so that higher is better for the attacker."""
         own = logits.gather(1, self.classes[:, None])
         return own - other if self.targeted else other - own
 
-    def leads(self, logits: Tensor, rivals: Tensor) -> Tensor:
-        """The lead with each of `rivals`, (N,) or (N, R), as the other class."""
-        if rivals.dim() == 1:
-            return self.leads(logits, rivals[:, None]).squeeze(1)
-        return self.lead(logits, logits.gather(1, rivals))
+    def margins(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """The margin with each of `classes`, (N,) or (N, R), as the other class."""
+        if classes.dim() == 1:
+            return self.margins(logits, classes[:, None]).squeeze(1)
+        return self.difference(logits, logits.gather(1, classes))
 
 
 Loss = Callable[[Tensor, Goal], Tensor]
@@ -59,7 +59,7 @@ LossName = Literal["ce", "margin", "dlr"]
 
 
 def temperature(logits: Tensor) -> Tensor:
-    """Per row. Ordinary logits keep 1; huge or tiny ones are brought to a range of 10."""
+    """The divisor of each row: 1 for ordinary logits, and one that brings huge or tiny ones to a range of 10."""
     spread = (logits.amax(1) - logits.amin(1)).nan_to_num(1, 1).clamp_min(1e-30)
     return torch.where((spread > HUGE_SPREAD) | (spread < TINY_SPREAD), spread / 10, 1)
 
@@ -80,13 +80,13 @@ def logit_size(logits: Tensor) -> Tensor:
 
 def margin(logits: Tensor, goal: Goal) -> Tensor:
     """Positive once the attack has succeeded. Its direction does not depend on the logits' scale."""
-    return goal.lead(logits, goal.others(logits).max(1, keepdim=True).values).squeeze(1)
+    return goal.difference(logits, goal.others(logits).max(1, keepdim=True).values).squeeze(1)
 
 
 def cross_entropy(logits: Tensor, goal: Goal) -> Tensor:
     """Cross-entropy as log-odds: the same gradient direction, but it does not vanish when p rounds to 1."""
     logits = logits / goal.temperature[:, None]
-    return goal.lead(logits, goal.others(logits).logsumexp(1, keepdim=True)).squeeze(1)
+    return goal.difference(logits, goal.others(logits).logsumexp(1, keepdim=True)).squeeze(1)
 
 
 def soft_margin(logits: Tensor, goal: Goal) -> Tensor:

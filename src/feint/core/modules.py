@@ -31,7 +31,7 @@ def moved(images: Tensor, device: torch.device) -> Tensor:
 
 
 def set_mode(module: nn.Module, training: bool) -> None:
-    """By `train()`, in which a model may clear a cache or merge weights."""
+    """It calls `train()`, in which a model may clear a cache or merge weights."""
     try:
         module.train(training)
     except NotImplementedError:  # an exported graph forbids it, and ignores the flag

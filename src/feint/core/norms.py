@@ -18,16 +18,16 @@ class Norm:
     size(delta): the length of a perturbation.
     dual(gradient): how much a linear score can gain from a perturbation of length 1.
     ascent(gradient): a step of length 1 along which that score rises.
-    stride(images, x, gradient, eps): a full-sized step from x for an iterative search within eps.
+    full_step(images, x, gradient, eps): a full-sized step from x for an iterative search within eps.
     project(images, x, eps): the point nearest to x that is within eps of the image and inside [0, 1].
-    sample(uniforms, eps): a random perturbation of length at most eps, from uniform draws.
+    sample(uniforms, eps): a random perturbation of length at most eps, from uniform random numbers.
     """
 
     name: str
     size: Callable[[Tensor], Tensor] = field(repr=False)
     dual: Callable[[Tensor], Tensor] = field(repr=False)
     ascent: Callable[[Tensor], Tensor] = field(repr=False)
-    stride: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = field(repr=False)
+    full_step: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = field(repr=False)
     project: Callable[[Tensor, Tensor, Tensor], Tensor] = field(repr=False)
     sample: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
 
@@ -49,7 +49,7 @@ def _total(delta: Tensor) -> Tensor:
 
 
 def _length(delta: Tensor) -> Tensor:
-    # vector_norm adds up in a row on the CPU, and is off by 6e-5 on a photograph: enough to disown an example.
+    # vector_norm adds up in a row on the CPU, and is off by 6e-5 on a photograph: enough to put an example outside eps.
     return delta.square().flatten(1).sum(1).sqrt_()
 
 
@@ -78,7 +78,7 @@ def _project_l2(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
 def _project_l2_at_the_box(images: Tensor, x: Tensor, eps: Tensor) -> Tensor:
     """The nearest point is clip(images + t * delta) for the largest t <= 1 that stays in the ball.
 
-    Its squared length is concave and piecewise linear in t^2, so Newton's method climbs to that t
+    Its squared length is concave and piecewise linear in t^2, so Newton's method converges to that t
     from inside the ball and is exact once the set of clipped pixels stops changing.
     """
     delta = x - images
@@ -136,14 +136,14 @@ def _ascent_l1(gradient: Tensor) -> Tensor:
     return unit(unit(gradient, _largest).pow_(3), _total)
 
 
-def _stride_l1(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
-    # A dense step as tall as the perturbation lets any entry overtake one in use; the projection thins it again.
+def _full_step_l1(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
+    # A dense step as large as the largest entry lets any entry replace one in use; projecting makes it sparse again.
     height = torch.maximum(per_row(_largest(x - images), x), eps.clamp(max=1) / 8)
-    return _stride_l0(images, x, gradient, eps).mul_(height)
+    return _full_step_l0(images, x, gradient, eps).mul_(height)
 
 
-def _stride_l0(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
-    # Entries that x has saturated keep their push, or the projection would drop them.
+def _full_step_l0(images: Tensor, x: Tensor, gradient: Tensor, eps: Tensor) -> Tensor:
+    # Entries that x has saturated keep their gradient, or the projection would drop them.
     return unit(usable(images, gradient), _largest)
 
 
@@ -162,34 +162,34 @@ LINF = Norm(
     size=_largest,
     dual=_total,
     ascent=torch.sign,
-    stride=lambda images, x, gradient, eps: gradient.sign().mul_(eps),
+    full_step=lambda images, x, gradient, eps: gradient.sign().mul_(eps),
     project=_project_linf,
-    sample=lambda draws, eps: (2 * draws - 1) * eps,
+    sample=lambda uniforms, eps: (2 * uniforms - 1) * eps,
 )
 L2 = Norm(
     "l2",
     size=_length,
     dual=_length,
     ascent=lambda gradient: unit(gradient, _length),
-    stride=lambda images, x, gradient, eps: unit(usable(x, gradient), _length).mul_(eps),
+    full_step=lambda images, x, gradient, eps: unit(usable(x, gradient), _length).mul_(eps),
     project=_project_l2,
-    sample=lambda draws, eps: unit(to_normal(draws), _length) * eps,
+    sample=lambda uniforms, eps: unit(to_normal(uniforms), _length) * eps,
 )
 L1 = Norm(
     "l1",
     size=_total,
     dual=_largest,
     ascent=_ascent_l1,
-    stride=_stride_l1,
+    full_step=_full_step_l1,
     project=_project_l1,
-    sample=lambda draws, eps: _ascent_l1(to_normal(draws)) * eps,
+    sample=lambda uniforms, eps: _ascent_l1(to_normal(uniforms)) * eps,
 )
 L0 = Norm(
     "l0",
     size=_pixels,
     dual=lambda gradient: _largest(gradient.abs().sum(1)),
     ascent=_ascent_l0,
-    stride=_stride_l0,
+    full_step=_full_step_l0,
     project=_project_l0,
     sample=_sample_l0,
 )

@@ -33,7 +33,7 @@ class Observations:
     stateful: bool = False
     unnamed_access: bool = False  # it shows less than the attacker whom the user named would see
     reduced: bool = False  # the search used bfloat16
-    blockers: str = ""  # the calls that gradients had to be passed round
+    blockers: str = ""  # the calls without a gradient, for which BPDA was used
     linear_bpda: bool = False
     spread: float = 0.0  # the ranges of the clean logits, summed over the `answered` images
     answered: int = 0

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-POOL = 2**18
+WINDOWS = 2**18
 
 
 def _signed(value: int, bits: int) -> int:
@@ -56,8 +56,8 @@ def to_normal(uniforms: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _pool(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    values = to_normal(uniform(torch.zeros(1, dtype=torch.long, device=device), (POOL + length,), dtype))
+def _windows(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    values = to_normal(uniform(torch.zeros(1, dtype=torch.long, device=device), (WINDOWS + length,), dtype))
     return values[0].unfold(0, length, 1)
 
 
@@ -67,8 +67,8 @@ def noise(uniforms: Tensor, shape: Sequence[int]) -> Tensor:
     That costs a copy, where fresh values would cost a tenth of a small model's pass. Two windows
     that differ at all are as nearly orthogonal as independent draws.
     """
-    windows = _pool(math.prod(shape), uniforms.dtype, uniforms.device)
-    return windows.index_select(0, (uniforms.flatten() * POOL).long()).view(*uniforms.shape, *shape)
+    windows = _windows(math.prod(shape), uniforms.dtype, uniforms.device)
+    return windows.index_select(0, (uniforms.flatten() * WINDOWS).long()).view(*uniforms.shape, *shape)
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def generator_states(device: torch.device) -> dict[str, Tensor]:
-    """torch's, by the type of device."""
+    """The states of torch's generators, by the type of device."""
     module = getattr(torch, device.type, None)
     own = {device.type: module.get_rng_state(device)} if module and hasattr(module, "get_rng_state") else {}
     return {"cpu": torch.get_rng_state()} | own

@@ -32,8 +32,8 @@ def spread_over(mask: Tensor, values: Tensor, filler: Tensor) -> Tensor:
     return filler.index_put((mask,), values.to(filler.dtype))
 
 
-def places(table: Tensor) -> Tensor:
-    """Each entry's place in its row, from 0 for the lowest."""
+def ranks(table: Tensor) -> Tensor:
+    """Each entry's rank in its row, from 0 for the lowest."""
     return table.argsort(dim=1, stable=True).argsort(1)
 
 

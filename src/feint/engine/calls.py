@@ -21,11 +21,11 @@ RECURRENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 DETACHMENTS = frozenset({"detach", "data"})
 RECTIFIERS = frozenset({"relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min"})
 SATURATIONS = {"sigmoid": 1.0, "tanh": 2.0}  # but for a constant, each is gain * sigmoid(gain * x)
-KINKS = RECTIFIERS | {"max_pool2d", *SATURATIONS}
+SMOOTHED = RECTIFIERS | {"max_pool2d", *SATURATIONS}
 
 
 class CallError(RuntimeError):
-    """A torch call failed while feint was watching or changing it, so the model itself may be fine."""
+    """A torch call failed while feint was recording or replacing it, so the model itself may be fine."""
 
 
 class Interceptor(TorchFunctionMode):

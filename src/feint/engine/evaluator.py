@@ -19,7 +19,7 @@ from feint.core.modules import copied, moved
 from feint.core.observations import Observations, Passes
 from feint.engine.calls import CallError
 from feint.engine.chunks import Chunker
-from feint.engine.isolation import borrowed, buffers_kept, without_checkpointing
+from feint.engine.isolation import buffers_kept, isolated, without_checkpointing
 from feint.engine.model_info import inspect_model
 from feint.engine.outputs import LabelReading, as_table, top_only
 from feint.engine.paths import Paths
@@ -74,7 +74,7 @@ class Evaluator:
 
     def active(self, seed: int | None = None) -> AbstractContextManager[None]:
         """The model in eval mode, with any noise inside it seeded."""
-        return borrowed(self.classifier, seed)
+        return isolated(self.classifier, seed)
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -119,11 +119,11 @@ class Evaluator:
         return self.info.noisy or self._paths.plain != Path()
 
     def has_gradient(self) -> bool:
-        """By itself or by BPDA."""
+        """Whether the model gives a gradient, by itself or by BPDA."""
         return self.info.connected or self._paths.backward() != self._paths.plain
 
     def observations(self) -> Observations:
-        """Without the counts that belong to a block."""
+        """What is known of the model, without the counts that belong to a block."""
         info, backward = self.info, self._paths.chosen_backward
         uses_bpda = backward is not None and (backward.straight_through or backward.linear_bpda is not None)
         return Observations(
@@ -153,14 +153,14 @@ class Evaluator:
         self._paths.refresh()
 
     def settle_paths(self, *, fast: bool = True) -> None:
-        """Make now the trials that `differentiable` would make, so that no watcher sees them."""
+        """Make now the trials that `differentiable` would make, so that its `mode` does not see them."""
         if not fast:
             self._paths.give_up_fast_path()
         self._paths.verify_gradients(True, False)
         self._paths.backward()
 
     def slack(self, clean_logits: Tensor) -> Tensor:
-        """Per image, the exact margin above which a success holds in any batch or on fresh draws."""
+        """Per image, the exact margin above which a success holds in any batch or on fresh samples."""
         if self.info.noisy:
             return torch.ones_like(clean_logits[:, 0])  # the other class has e times the votes
         return self.info.rounding * logit_size(clean_logits).clamp_min(logit_size(self.reference).max())
@@ -194,19 +194,19 @@ class Evaluator:
             return self.answers(self.classifier.fitted(moved(images, self.device))).to(images.device)
 
     def exact(self, x: Tensor, again: Again | None = None) -> Tensor:
-        """Logits from the model as the user gave it. For a noisy model, the log of its votes on fresh draws."""
+        """Logits from the model as the user gave it. For a noisy model, the log of its votes on fresh samples."""
 
         def work(rows: slice) -> Tensor:
             if not self.info.noisy:
-                return self._shown(x, again, 1, Path(), rows)
-            draws = torch.stack([self._shown(x, again, 1, Path(), rows) for _ in range(self.votes)])
-            votes = functional.one_hot(draws.argmax(2), draws.shape[2]).sum(0)
-            return (votes + 0.5 + 0.25 * draws.softmax(2).mean(0)).log()  # the last term orders ties
+                return self._visible_logits(x, again, 1, Path(), rows)
+            samples = torch.stack([self._visible_logits(x, again, 1, Path(), rows) for _ in range(self.votes)])
+            votes = functional.one_hot(samples.argmax(2), samples.shape[2]).sum(0)
+            return (votes + 0.5 + 0.25 * samples.softmax(2).mean(0)).log()  # the last term orders ties
 
         return _joined(self._chunkers["exact"].map(work, len(x)))
 
     def scores(self, x: Tensor, precise: bool = False, again: Again | None = None) -> Tensor:
-        return _joined(self._map("scores", partial(self._shown, x, again, self.eot_samples), len(x), precise))
+        return _joined(self._map("scores", partial(self._visible_logits, x, again, self.eot_samples), len(x), precise))
 
     def gradients(
         self, x: Tensor, objective: Objective, smoothing: Tensor | float | None = None, precise: bool = False
@@ -223,26 +223,22 @@ class Evaluator:
             widths = None
 
         def work(forward: Path, rows: slice) -> tuple[Tensor, ...]:
-            path, samples = replace(backward, weights=forward.weights), []
-            for _ in range(self.eot_samples):
-                samples.append(
-                    self.differentiate(x[rows], objective, path, None if widths is None else widths[rows], rows)
-                )
+            path, width = replace(backward, weights=forward.weights), None if widths is None else widths[rows]
+            samples = [self.differentiate(x[rows], objective, path, width, rows) for _ in range(self.eot_samples)]
             return tuple(map(_mean, zip(*samples, strict=True)))
 
         logits, values, gradients = map(_joined, zip(*self._map("gradients", work, len(x), precise), strict=True))
         return logits, values, gradients
 
-    def differentiable(self, x: Tensor, precise: bool, watcher: TorchFunctionMode | None = None) -> Tensor:
-        """Logits that autograd can follow back, for the model's owner. `watcher` sees each call first."""
+    def differentiable(self, x: Tensor, precise: bool, mode: TorchFunctionMode | None = None) -> Tensor:
+        """Logits that autograd can follow back, for the model's owner. `mode` sees each call first."""
 
         def count(gradient: Tensor) -> None:
             self.passes.backward += len(gradient)
 
         self._paths.verify_gradients(precise, False)
-        logits = self.logits(
-            x, replace(self._paths.backward(), weights=self._paths.forward(precise).weights), None, watcher
-        )
+        path = replace(self._paths.backward(), weights=self._paths.forward(precise).weights)
+        logits = self.logits(x, path, None, mode)
         if logits.requires_grad:
             logits.register_hook(count)
         return logits
@@ -258,19 +254,19 @@ class Evaluator:
         return self._retry.ask(call, x, rows, again, width)
 
     def logits(
-        self, x: Tensor, path: Path, smoothing: Tensor | None = None, watcher: TorchFunctionMode | None = None
+        self, x: Tensor, path: Path, smoothing: Tensor | None = None, mode: TorchFunctionMode | None = None
     ) -> Tensor:
         """One pass. On the empty path it is the model as the user gave it."""
         info = self.info
         if info.per_image and len(x) > 1:
             widths = [None] * len(x) if smoothing is None else smoothing.split(1)
-            return torch.cat([self.logits(row, path, w, watcher) for row, w in zip(x.split(1), widths, strict=True)])
+            return torch.cat([self.logits(row, path, w, mode) for row, w in zip(x.split(1), widths, strict=True)])
         self.passes.forward += len(x)
         with (
             buffers_kept(self.classifier) if info.stateful else nullcontext(),
             without_checkpointing() if info.checkpoints else nullcontext(),
         ):
-            scores, unsquashed = run_on_path(self.classifier, x, path, smoothing, watcher)
+            scores, unsquashed = run_on_path(self.classifier, x, path, smoothing, mode)
         logits = info.reading.logits(
             as_table(scores, len(x)), None if unsquashed is None else as_table(unsquashed, len(x))
         )
@@ -282,10 +278,8 @@ class Evaluator:
         """One forward pass, and a backward pass for each of the objective's columns."""
         has_gradient = self.info.connected or path != replace(self._paths.plain, weights=path.weights)
         with torch.set_grad_enabled(has_gradient):
-            x = (x.detach().clamp(path.inset, 1 - path.inset) if path.inset else x.detach()).requires_grad_(
-                has_gradient
-            )
-            logits = self.logits(x, path, smoothing)
+            x = x.detach().clamp(path.inset, 1 - path.inset) if path.inset else x.detach()
+            logits = self.logits(x.requires_grad_(has_gradient), path, smoothing)
             logits = logits if self.temperature == 1 else logits / self.temperature
             values = objective(logits, rows)
             columns = [values.sum()] if values.dim() == 1 else values.sum(0).unbind()
@@ -298,10 +292,10 @@ class Evaluator:
             gradients.append(torch.zeros_like(x) if gradient is None else gradient.contiguous().nan_to_num(0, 0, 0))
         return logits.detach(), values.detach(), gradients[0] if values.dim() == 1 else torch.stack(gradients, 1)
 
-    def _shown(self, x: Tensor, again: Again | None, samples: int, path: Path, rows: slice) -> Tensor:
-        """As much of a pass as the access allows, as the mean of so many samples."""
+    def _visible_logits(self, x: Tensor, again: Again | None, samples: int, path: Path, rows: slice) -> Tensor:
+        """As much of a pass as the access allows, as the mean of so many EOT samples."""
         if samples > 1:
-            return _mean([self._shown(x, again, 1, path, rows) for _ in range(samples)])
+            return _mean([self._visible_logits(x, again, 1, path, rows) for _ in range(samples)])
         if self.classifier.opaque:
             width = self._labels.width if self._labels else self.classes
             logits = self.retried(lambda some: self.logits(some, path), x, rows, again, width)

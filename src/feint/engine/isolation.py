@@ -1,4 +1,4 @@
-"""Borrowing a user's model and leaving everything as it was."""
+"""Using a user's model, and leaving it and the global state as they were."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +16,7 @@ from feint.core.random import seeded
 
 
 @contextmanager
-def borrowed(classifier: Classifier, seed: int | None) -> Iterator[None]:
+def isolated(classifier: Classifier, seed: int | None) -> Iterator[None]:
     """Eval mode, gradients allowed, and a seeded generator for any noise inside the model.
 
     Without a seed, noise comes from the generator of the enclosing block.

@@ -1,4 +1,4 @@
-"""A first look at a model, on two images: how to read it, and what would mislead an attack."""
+"""What two images show about a model: how to read its output, and what would mask its gradients."""
 
 import math
 from contextlib import nullcontext
@@ -25,7 +25,7 @@ BATCH_DEPENDENCE = "batch norm without running statistics, or a softmax over the
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """`logits` are those of `images`. The first look took so many `passes`."""
+    """`logits` are those of `images`. The inspection took so many `passes`."""
 
     images: Tensor
     probe: Tensor  # the first image, dithered, with some black, mid-grey and white pixels
@@ -91,15 +91,15 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
         if versions != _versions(classifier):
             raise ModelError("The model changes its own weights while it answers, so no two passes judge one model.")
         with buffers_kept(classifier) if stateful else nullcontext(), without_checkpointing() as uses:
-            trace, scores, connected = _watch(classifier, images)
+            trace, scores, connected = _traced(classifier, images)
         passes, checkpoints = passes + len(images), bool(uses)
-    watched = as_table(scores, len(images))
+    traced = as_table(scores, len(images))
 
     noise, rounding = _noise(1, images), _rounding(classifier, images)
     probe = noise.where((noise - 0.5).abs() < 0.05, images[:1].lerp(noise, 0.1))
     probe = probe.masked_fill_(noise < 0.15, 0).masked_fill_(noise > 0.85, 1)
     # Kernels may differ when gradients are on, so only plain repeats can prove noise.
-    is_steady = _same(first, watched)
+    is_steady = _same(first, traced)
     noisy = not is_steady and (classifier.opaque or not _same(first, table(images)))
     if not noisy and (draws_numbers or not is_steady or (judges and _has_own_code(classifier))):
         expected, repeats = table(probe), REPEATS_AFTER_A_DRAW if draws_numbers else REPEATS
@@ -179,7 +179,7 @@ def _squash(trace: Trace, scores: Tensor) -> tuple[str | None, bool]:
     return name, result._version == version and torch.allclose(values, scores, 0, 0, equal_nan=True)
 
 
-def _watch(classifier: Classifier, images: Tensor) -> tuple[Trace, Tensor, bool]:
+def _traced(classifier: Classifier, images: Tensor) -> tuple[Trace, Tensor, bool]:
     for differentiable in (True, False):
         trace = Trace(classifier, len(images))
         try:
@@ -194,10 +194,10 @@ def _watch(classifier: Classifier, images: Tensor) -> tuple[Trace, Tensor, bool]
         else:
             break
     trace.conclude()
-    return trace, scores.detach(), _reaches(scores, leaf)
+    return trace, scores.detach(), _depends_on(scores, leaf)
 
 
-def _reaches(scores: Tensor, leaf: Tensor) -> bool:
+def _depends_on(scores: Tensor, leaf: Tensor) -> bool:
     """`requires_grad` cannot tell: the weights alone set it."""
     seen, waiting = set(), [scores.grad_fn]
     while waiting:

@@ -46,28 +46,28 @@ class Reading:
         return cls(bool(far.min() >= 0 and far.max() <= 1))
 
     def logits(self, table: Tensor, unsquashed: Tensor | None = None) -> Tensor:
-        """They may be `unsquashed`, from before the last softmax or sigmoid. The class in the lead is the table's."""
+        """They may be `unsquashed`, from before the last softmax or sigmoid. The top class is the table's."""
         if table.shape[1] == 1:
             table = torch.cat([1 - table if self.probabilities else torch.zeros_like(table), table], 1)
             if unsquashed is not None:
                 unsquashed = torch.cat([torch.zeros_like(unsquashed), unsquashed], 1)
         if unsquashed is not None:
-            return _led_like(unsquashed, table)
+            return _with_top_of(unsquashed, table)
         if not self.probabilities:
             return table
         limits = torch.finfo(table.dtype)
         logits = table.clamp_min(limits.tiny).log()
-        return _led_like(logits - (1 - table).clamp_min(limits.eps / 4).log() if self.independent else logits, table)
+        return _with_top_of(logits - (1 - table).clamp_min(limits.eps / 4).log() if self.independent else logits, table)
 
 
-def _led_like(logits: Tensor, table: Tensor) -> Tensor:
+def _with_top_of(logits: Tensor, table: Tensor) -> Tensor:
     """Saturation, rounding or a step after the softmax may put another class first. That class is lifted."""
     with torch.no_grad():
-        highest, leader = table.max(1, keepdim=True)
+        highest, top_class = table.max(1, keepdim=True)
         top, ours = logits.max(1, keepdim=True)
-        lift = top - logits.gather(1, leader) + 4 * torch.finfo(top.dtype).eps * top.abs().clamp_min(1)
-        lift = (1.001 * lift).nan_to_num(0, 0, 0) * (ours != leader)
-    return logits.scatter_add(1, leader, lift + 0 * highest)  # NaN and infinity stay invalid
+        lift = top - logits.gather(1, top_class) + 4 * torch.finfo(top.dtype).eps * top.abs().clamp_min(1)
+        lift = (1.001 * lift).nan_to_num(0, 0, 0) * (ours != top_class)
+    return logits.scatter_add(1, top_class, lift + 0 * highest)  # NaN and infinity stay invalid
 
 
 @dataclass

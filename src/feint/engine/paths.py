@@ -13,7 +13,7 @@ from feint.engine.calls import CallError
 from feint.engine.chunks import is_out_of_memory
 from feint.engine.outputs import LabelReading
 from feint.engine.rewrite import Path
-from feint.engine.weights import FastWeights, reduction_pays
+from feint.engine.weights import FastWeights, bfloat16_is_faster
 
 if TYPE_CHECKING:
     from feint.engine.evaluator import Evaluator
@@ -87,7 +87,7 @@ class Paths:
         return self._verified[weights, smoothed]
 
     def _gradient(self, path: Path, smoothed: bool = False) -> Tensor:
-        """At the probe, of the gap between the first image's two leading classes. Smoothing has the width 0."""
+        """At the probe, of the gap between the first image's two highest classes. Smoothing has the width 0."""
         if smoothed or path not in self._gradients:
             probe, (first, second) = self._info.probe, self.reference[0].topk(2).indices.tolist()
             width = probe.new_zeros(1) if smoothed else None
@@ -111,7 +111,7 @@ class Paths:
         trace, count = self._info.trace, len(self._info.images)
         if self._evaluator.classifier.precision == "full" or not self._is_comparable:
             return None
-        if not reduction_pays(trace, count, self._chunk_size):
+        if not bfloat16_is_faster(trace, count, self._chunk_size):
             return None
         path = replace(self.plain, weights=FastWeights(trace, reduced=True, fine=self._fine))
         try:
@@ -133,7 +133,7 @@ class Paths:
         return path if agrees else self.plain
 
     def _disagreement(self, path: Path) -> float:
-        """The most that a difference between two leading logits moves on this path."""
+        """The most that a difference between two of the highest logits moves on this path."""
         valid = is_valid(self.reference)
         reference, logits = self.reference[valid], self._evaluator.logits(self._info.images, path)[valid]
         if len(reference) == 0:
@@ -142,7 +142,7 @@ class Paths:
         shift = torch.where(logits == reference, 0, logits - reference).gather(1, leading)
         return float((shift.amax(1) - shift.amin(1)).nan_to_num(torch.inf).max())
 
-    def _past_the_edges(self) -> tuple[Path, bool]:
+    def _inset_path(self) -> tuple[Path, bool]:
         """A clamp, `abs` or a root has no gradient, or no useful one, at exactly black or white.
 
         Returns the path that steps inside if that helps, and whether those pixels have no gradient even then.
@@ -169,7 +169,7 @@ class Paths:
     def _choose_backward(self) -> Path:
         """If some call cuts the gradient, the path along which one step gains the most."""
         trace, images = self._info.trace, self._info.images
-        direct, is_flat = self._past_the_edges() if self._info.connected else (self.plain, False)
+        direct, is_flat = self._inset_path() if self._info.connected else (self.plain, False)
         if is_flat:
             self.blockers.add("a step that is flat near black or white")
         if self._info.connected and not self.blockers:
@@ -182,9 +182,7 @@ class Paths:
         best, most = direct, -torch.inf
         for path in paths:
             try:
-                _, before, gradient = self._evaluator.differentiate(
-                    images, lambda logits, _: margin(logits, goal), path
-                )
+                _, before, gradient = self._evaluator.differentiate(images, lambda z, _: margin(z, goal), path)
             except RuntimeError as error:
                 if is_out_of_memory(error) or path == direct:
                     raise
@@ -192,6 +190,6 @@ class Paths:
             if gradient.any():
                 points = [(images + size * gradient.sign()).clamp(0, 1) for size in (0.02, 0.1)]
                 gain = sum(float((margin(self._evaluator.logits(x, direct), goal) - before).nansum()) for x in points)
-                if most == -torch.inf or gain > most + 0.2 * abs(most):  # the earlier path wins a close call
+                if most == -torch.inf or gain > most + 0.2 * abs(most):  # the earlier path is kept if they are close
                     best, most = path, gain
         return best

@@ -11,15 +11,10 @@ from feint.errors import ModelError, ModelExit, first_line
 
 Output = TypeVar("Output")
 Again = Callable[[Tensor], Tensor]
-"""Charges for sending these rows once more, and says which of them can pay."""
+"""Counts one more query for each of these rows, and says which of them are still within their budget."""
 
 TRIES_TOGETHER, TRIES_ALONE = 2, 10
 PAUSES = (0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)
-
-
-def for_chunk(again: Again | None, rows: slice) -> Again | None:
-    """`again`, for rows that are counted from the start of a chunk."""
-    return None if again is None else lambda some: again(some + rows.start)
 
 
 def retried(call: Callable[[], Output], pauses: tuple[float, ...] = PAUSES[:6]) -> Output:
@@ -50,7 +45,8 @@ class Retry:
     def ask(self, call: Callable[[Tensor], Tensor], x: Tensor, rows: slice, again: Again | None, width: int) -> Tensor:
         """`call(x[rows])`, which is a table of this width."""
         answers = x.new_full((len(x[rows]), width), torch.nan)
-        self._fill(answers, call, x[rows], torch.arange(len(answers)), for_chunk(again, rows), repeated=False)
+        in_chunk = None if again is None else lambda some: again(some + rows.start)
+        self._fill(answers, call, x[rows], torch.arange(len(answers)), in_chunk, repeated=False)
         return answers
 
     def _fill(

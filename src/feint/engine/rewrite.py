@@ -40,10 +40,10 @@ def run_on_path(
     x: Tensor,
     path: Path,
     smoothing: Tensor | None = None,
-    watcher: TorchFunctionMode | None = None,
+    mode: TorchFunctionMode | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The model's scores and, if the path asks for them, those from before its final softmax or sigmoid."""
-    if path == Path() and not x.requires_grad and watcher is None:
+    if path == Path() and not x.requires_grad and mode is None:
         return model(x.clone()), None
     rewrite = _Rewrite(path, x, smoothing)
     # The copy protects x from a model that works in place, and `clone` records it in the graph.
@@ -54,7 +54,7 @@ def run_on_path(
         if path.copies_saved
         else nullcontext(),
         rewrite,
-        watcher or nullcontext(),
+        mode or nullcontext(),
     ):
         scores = model(x)
     if rewrite.awaiting_norm:
@@ -92,7 +92,7 @@ class _Rewrite(calls.Interceptor):
             args = (args[0].double(), *args[1:])
         if name in calls.RECURRENCES and self.x.requires_grad:
             args = _in_training_form(args)
-        if self.smoothing is not None and name.rstrip("_") in calls.KINKS:
+        if self.smoothing is not None and name.rstrip("_") in calls.SMOOTHED:
             return smoothed(name, function, args, kwargs, self.smoothing)
         if self.through:
             return straight_through(name, function, args, kwargs)

@@ -1,9 +1,9 @@
-"""Backward passes that see through dead units. The forward pass stays exact.
+"""Smoothed backward passes, which give a gradient through inactive units. The forward pass stays exact.
 
 A ReLU that is off at the image passes no gradient, although a perturbation of size eps may well
 switch it on. Here its derivative is sigmoid(x / (width * the layer's root mean square for that
 image)), and max-pooling hands the share `width` of its gradient evenly to its whole window. A saturated
-tanh or sigmoid is as blind as a dead ReLU, so its derivative is widened by the same amount.
+tanh or sigmoid passes as little as an inactive ReLU, so its derivative is widened by the same amount.
 """
 
 from collections.abc import Callable, Sequence
@@ -98,9 +98,5 @@ class _SoftPool(torch.autograd.Function):
         shared = gradient * share
         aten, kept = torch.ops.aten, gradient - shared
         to_winners = aten.max_pool2d_with_indices_backward(kept, x, *ctx.window, [1, 1], ctx.ceil_mode, winners)
-        return (
-            to_winners.add_(aten.avg_pool2d_backward(shared, x, *ctx.window, ctx.ceil_mode, True, None)),
-            None,
-            None,
-            None,
-        )
+        to_all = aten.avg_pool2d_backward(shared, x, *ctx.window, ctx.ceil_mode, True, None)
+        return to_winners.add_(to_all), None, None, None

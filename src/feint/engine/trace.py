@@ -1,4 +1,4 @@
-"""What a model does, learnt by watching one pass. Nothing is traced or copied, so any Python will do."""
+"""What a model does, recorded from the torch calls of one pass. No graph is built, so any Python will do."""
 
 import itertools
 from collections import Counter

@@ -51,10 +51,10 @@ def _prepare(layer: Layer, reduced: bool) -> FastLayer:
     return FastLayer(layer.bias, weight, None if bias is None else bias.detach().to(dtype), norm is not None)
 
 
-_VERDICTS: dict[tuple[object, ...], bool] = {}
+_IS_FASTER: dict[tuple[object, ...], bool] = {}
 
 
-def reduction_pays(trace: Trace, count: int, chunk_size: int) -> bool:
+def bfloat16_is_faster(trace: Trace, count: int, chunk_size: int) -> bool:
     """Whether bfloat16 is clearly faster on this device, timed on the heaviest layer of a pass of `count` images."""
     if trace.products < FEWEST_PRODUCTS_TO_REDUCE or any(x.weight.dtype != torch.float32 for x in trace.layers):
         return False
@@ -65,12 +65,12 @@ def reduction_pays(trace: Trace, count: int, chunk_size: int) -> bool:
     images = chunk_size if device.type != "cpu" else min(chunk_size, max(1, 400_000_000 // layer.products))
     shape = (max(1, layer.input_shape[0] * images // count), *layer.input_shape[1:])
     key = device, shape, layer.weight.shape
-    if key not in _VERDICTS:  # one verdict per process, so that a rerun takes the same path
+    if key not in _IS_FASTER:  # timed once per process, so that a rerun takes the same path
         try:
-            _VERDICTS[key] = 1.2 * _seconds(layer, shape, True) < _seconds(layer, shape, False)
+            _IS_FASTER[key] = 1.2 * _seconds(layer, shape, True) < _seconds(layer, shape, False)
         except (RuntimeError, TypeError):  # the device has no bfloat16
-            _VERDICTS[key] = False
-    return _VERDICTS[key]
+            _IS_FASTER[key] = False
+    return _IS_FASTER[key]
 
 
 def _seconds(layer: Layer, shape: tuple[int, ...], reduced: bool) -> float:

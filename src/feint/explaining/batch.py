@@ -20,7 +20,7 @@ from feint.explaining.methods import ONE_PASS, Explainer
 
 @dataclass
 class ExplainedBatch:
-    """Why do these images get the classes that are `asked` or, without those, the model's own?"""
+    """Images whose maps are for the classes that are `asked` or, without those, for the predicted ones."""
 
     evaluator: Evaluator
     images: Tensor
@@ -57,11 +57,9 @@ class ExplainedBatch:
         return replace(self, images=images, asked=self.classes)
 
     def only(self, rows: Tensor) -> Self:
-        return (
-            self
-            if rows.all()
-            else replace(self, images=self.images[rows], asked=self.classes[rows], keys=self.keys[rows])
-        )
+        if rows.all():
+            return self
+        return replace(self, images=self.images[rows], asked=self.classes[rows], keys=self.keys[rows])
 
     def uniform(self, salt: int, *shape: int) -> Tensor:
         return random.uniform(random.derive(random.derive(self.keys, -1), salt), shape, self.images.dtype)
@@ -69,14 +67,13 @@ class ExplainedBatch:
 
 @contextmanager
 def explaining(evaluator: Evaluator, batch: Batch, classes: Tensor | None, seed: int) -> Iterator[ExplainedBatch]:
-    """About these classes or, without them, the model's predictions."""
+    """The batch, to be explained for these classes or, without them, the model's predictions."""
     with evaluator.active(batch.noise_seed(seed)):
         if classes is not None:
             evaluator.require_class(int(classes.max()))
             classes = classes.to(evaluator.device)
-        yield ExplainedBatch(
-            evaluator, moved(batch.images, evaluator.device), classes, batch.keys(seed, evaluator.device)
-        )
+        images = moved(batch.images, evaluator.device)
+        yield ExplainedBatch(evaluator, images, classes, batch.keys(seed, images.device))
 
 
 def blank_findings(blank: Counter[str]) -> list[Finding]:

@@ -61,14 +61,10 @@ class Leak(Reported):
 
     def table(self) -> list[list[str]]:
         rows = [["", "with the explanation", "without", "difference, 95% interval"]]
-        for name, gap, form in (
-            ("broken", self.broken, ".1%"),
-            ("queries", self.queries, ",.0f"),
-            ("pixels", self.pixels, ",.0f"),
-        ):
-            rows.append(
-                [name, f"{gap.guided:{form}}", f"{gap.blind:{form}}", f"{gap.low:+{form}} to {gap.high:+{form}}"]
-            )
+        for name, form in (("broken", ".1%"), ("queries", ",.0f"), ("pixels", ",.0f")):
+            gap = getattr(self, name)
+            interval = f"{gap.low:+{form}} to {gap.high:+{form}}"
+            rows.append([name, f"{gap.guided:{form}}", f"{gap.blind:{form}}", interval])
         return rows
 
     def __str__(self) -> str:

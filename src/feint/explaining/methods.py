@@ -17,7 +17,8 @@ from feint.engine.evaluator import Evaluator
 from feint.engine.outputs import as_table
 from feint.engine.retry import Again
 from feint.errors import InputError
-from feint.explaining.taps import Guided, Spot, Tap, find_spot
+from feint.explaining.guided_backprop import Guided
+from feint.explaining.target_layer import LayerHook, TargetLayer, find_target_layer
 
 Method = Literal[
     "auto",
@@ -76,9 +77,9 @@ class Explainer:
         method = self.resolved(evaluator)
         if method == "own":
             return _own(evaluator, x, again)
-        subjects, maps = self._attributed(evaluator, x, classes, keys, precise)
+        chunks, maps = self._attributed(evaluator, x, classes, keys, precise)
         if method in ONE_PASS and not evaluator.info.noisy:
-            return torch.cat([subject.logits for subject in subjects]), maps
+            return torch.cat([chunk.logits for chunk in chunks]), maps
         return evaluator.scores(x, precise, again), maps
 
     def maps(self, evaluator: Evaluator, x: Tensor, classes: Tensor, keys: Tensor, precise: bool) -> Tensor:
@@ -88,16 +89,16 @@ class Explainer:
 
     def _attributed(
         self, evaluator: Evaluator, x: Tensor, classes: Tensor | None, keys: Tensor, precise: bool
-    ) -> tuple[Sequence["_Subject"], Tensor]:
+    ) -> tuple[Sequence["_Chunk"], Tensor]:
         method = self.resolved(evaluator)
 
-        def work(rows: slice) -> tuple[_Subject, Tensor]:
-            subject = _Subject(evaluator, x[rows], None if classes is None else classes[rows], keys[rows], precise)
-            return subject, _ATTRIBUTIONS[method](subject, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
+        def work(rows: slice) -> tuple[_Chunk, Tensor]:
+            chunk = _Chunk(evaluator, x[rows], None if classes is None else classes[rows], keys[rows], precise)
+            return chunk, _ATTRIBUTIONS[method](chunk, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
 
         kind = "scores" if method in ("gradcam", "occlusion", "random") else "gradients"
-        subjects, maps = zip(*evaluator.in_chunks(kind, work, len(x), precise), strict=True)
-        return subjects, torch.cat(maps)
+        chunks, maps = zip(*evaluator.in_chunks(kind, work, len(x), precise), strict=True)
+        return chunks, torch.cat(maps)
 
     def resolved(self, evaluator: Evaluator) -> Method:
         """The method, if this model allows it. `auto` is the model's own maps, or Grad-CAM, or the next best."""
@@ -122,35 +123,35 @@ class Explainer:
         if evaluator.classifier.opaque:
             return method in ("occlusion", "random")
         if method == "gradcam":
-            return _spot(evaluator, self.layer) is not None
+            return _target_layer(evaluator, self.layer) is not None
         return method != "guided-backprop" or _can_be_guided(evaluator)
 
 
-def _trial(evaluator: Evaluator, x: Tensor, watcher: Any) -> Tensor:
-    """With both the top and the bottom logit, since one of them may be a constant."""
+def _trial(evaluator: Evaluator, x: Tensor, mode: Any) -> Tensor:
+    """A score from both the top and the bottom logit, since one of them may be a constant."""
     with torch.no_grad():  # these are chosen on first use, by passes that need no graph
         evaluator.settle_paths()
-    logits = evaluator.differentiable(x, True, watcher)
+    logits = evaluator.differentiable(x, True, mode)
     return logits.max(1).values - 0.5 * logits.min(1).values
 
 
-def _spot(evaluator: Evaluator, layer: str | None) -> Spot | None:
-    if layer not in (spots := evaluator.memo.setdefault(Spot, {})):
+def _target_layer(evaluator: Evaluator, layer: str | None) -> TargetLayer | None:
+    if layer not in (targets := evaluator.memo.setdefault(TargetLayer, {})):
         module = None if layer is None else _module(evaluator.classifier, layer)
         if module is not None:  # on the fast path, a convolution's output has the next batch norm in it
             evaluator.settle_paths(fast=False)
         with evaluator.setting_up():
-            spots[layer] = find_spot(partial(_trial, evaluator), evaluator.info.images[:1], module)
-    if layer is not None and spots[layer] is None:
+            targets[layer] = find_target_layer(partial(_trial, evaluator), evaluator.info.images[:1], module)
+    if layer is not None and targets[layer] is None:
         raise InputError(
             f"The layer {layer!r} gives no feature maps or patch tokens that depend on the image and lead to the "
             "scores; name another, or none."
         )
-    return spots[layer]
+    return targets[layer]
 
 
 def _module(model: nn.Module, name: str) -> nn.Module:
-    """By its name in the user's model, or in a Classifier round it."""
+    """The module with this name in the user's model, or in a Classifier round it."""
     modules = dict(model.named_modules(remove_duplicate=False))
     while isinstance(model, Classifier):
         model = model.get_submodule("model")
@@ -195,7 +196,7 @@ def _enlarged(maps: Tensor, images: Tensor) -> Tensor:
 
 
 @dataclass
-class _Subject:
+class _Chunk:
     """One chunk of images. `logits` are those of the last pass."""
 
     evaluator: Evaluator
@@ -204,8 +205,8 @@ class _Subject:
     keys: Tensor
     precise: bool
 
-    def forward(self, x: Tensor, watcher: Any = None) -> Tensor:
-        logits = self.evaluator.differentiable(x, self.precise, watcher)
+    def forward(self, x: Tensor, mode: Any = None) -> Tensor:
+        logits = self.evaluator.differentiable(x, self.precise, mode)
         self.logits = logits.detach()
         if not logits.requires_grad:
             raise InputError("The model gives no gradient to explain it with; use occlusion.")
@@ -215,58 +216,58 @@ class _Subject:
         """A single output speaks for class 1, and its negative for class 0, whose own logit is a constant."""
         return logits - logits.flip(1) if self.evaluator.info.single else logits
 
-    def score(self, x: Tensor, watcher: Any = None) -> Tensor:
-        logits = self.forward(x, watcher)
+    def score(self, x: Tensor, mode: Any = None) -> Tensor:
+        logits = self.forward(x, mode)
         return logits.gather(1, (logits.argmax(1) if self.classes is None else self.classes)[:, None])[:, 0]
 
-    def gradient(self, x: Tensor, watcher: Any = None) -> Tensor:
-        saliency = _captum().Saliency(lambda x: self.score(x, watcher))
+    def gradient(self, x: Tensor, mode: Any = None) -> Tensor:
+        saliency = _captum().Saliency(lambda x: self.score(x, mode))
         return saliency.attribute(x.detach().requires_grad_(), abs=False)
 
     def normal(self, number: int) -> Tensor:
-        draws = random.uniform(random.derive(self.keys, number), self.images.shape[1:], self.images.dtype)
-        return random.to_normal(draws)
+        uniforms = random.uniform(random.derive(self.keys, number), self.images.shape[1:], self.images.dtype)
+        return random.to_normal(uniforms)
 
 
-def _smoothgrad(subject: _Subject, settings: Explainer) -> Tensor:
+def _smoothgrad(chunk: _Chunk, settings: Explainer) -> Tensor:
     # Captum's NoiseTunnel draws from torch's generator, which would tie an image's noise to its batch.
-    noisy = (subject.images + settings.noise * subject.normal(number) for number in range(settings.samples))
-    return (sum(map(subject.gradient, noisy), torch.zeros_like(subject.images)) / settings.samples).abs()
+    noisy = (chunk.images + settings.noise * chunk.normal(number) for number in range(settings.samples))
+    return (sum(map(chunk.gradient, noisy), torch.zeros_like(chunk.images)) / settings.samples).abs()
 
 
-def _integrated(subject: _Subject, settings: Explainer) -> Tensor:
-    method, size = _captum().IntegratedGradients(lambda x: subject.forward(x)), max(8, len(subject.images))
-    return method.attribute(subject.images, target=subject.classes, n_steps=settings.steps, internal_batch_size=size)
+def _integrated(chunk: _Chunk, settings: Explainer) -> Tensor:
+    method, size = _captum().IntegratedGradients(lambda x: chunk.forward(x)), max(8, len(chunk.images))
+    return method.attribute(chunk.images, target=chunk.classes, n_steps=settings.steps, internal_batch_size=size)
 
 
-def _occlusion(subject: _Subject, settings: Explainer) -> Tensor:
-    count, channels, height, width = subject.images.shape
+def _occlusion(chunk: _Chunk, settings: Explainer) -> Tensor:
+    count, channels, height, width = chunk.images.shape
     window = (channels, *(min(side, settings.window or -(-side // 8)) for side in (height, width)))
-    method = _captum().Occlusion(lambda x: subject.evidence(subject.evaluator.scores(x, subject.precise)))
+    method = _captum().Occlusion(lambda x: chunk.evidence(chunk.evaluator.scores(x, chunk.precise)))
     at_once = max(1, 8 // count)
-    return method.attribute(subject.images, window, window, target=subject.classes, perturbations_per_eval=at_once)
+    return method.attribute(chunk.images, window, window, target=chunk.classes, perturbations_per_eval=at_once)
 
 
-def _gradcam(subject: _Subject, settings: Explainer) -> Tensor:
-    spot = _spot(subject.evaluator, settings.layer)
-    assert spot is not None
-    tap = Tap(spot)
-    # Detached, so that nothing before the tap is kept for a backward pass.
-    method = _captum().LayerGradCam(lambda x: subject.score(x.detach(), tap), tap.layer)
-    maps = method.attribute(subject.images, relu_attributions=not settings.signed)
-    return _enlarged(maps.detach(), subject.images)
+def _gradcam(chunk: _Chunk, settings: Explainer) -> Tensor:
+    target = _target_layer(chunk.evaluator, settings.layer)
+    assert target is not None
+    hook = LayerHook(target)
+    # Detached, so that nothing before the hook is kept for a backward pass.
+    method = _captum().LayerGradCam(lambda x: chunk.score(x.detach(), hook), hook.layer)
+    maps = method.attribute(chunk.images, relu_attributions=not settings.signed)
+    return _enlarged(maps.detach(), chunk.images)
 
 
-def _random(subject: _Subject, settings: Explainer) -> Tensor:
-    return random.uniform(subject.keys, (1, *subject.images.shape[2:]), subject.images.dtype)
+def _random(chunk: _Chunk, settings: Explainer) -> Tensor:
+    return random.uniform(chunk.keys, (1, *chunk.images.shape[2:]), chunk.images.dtype)
 
 
-_ATTRIBUTIONS: dict[Method, Callable[[_Subject, Explainer], Tensor]] = {
-    "saliency": lambda subject, _: subject.gradient(subject.images).abs(),
+_ATTRIBUTIONS: dict[Method, Callable[[_Chunk, Explainer], Tensor]] = {
+    "saliency": lambda chunk, _: chunk.gradient(chunk.images).abs(),
     "smoothgrad": _smoothgrad,
     "integrated-gradients": _integrated,
-    "gradient-x-input": lambda subject, _: subject.gradient(subject.images) * subject.images,
-    "guided-backprop": lambda subject, _: subject.gradient(subject.images, Guided()),
+    "gradient-x-input": lambda chunk, _: chunk.gradient(chunk.images) * chunk.images,
+    "guided-backprop": lambda chunk, _: chunk.gradient(chunk.images, Guided()),
     "occlusion": _occlusion,
     "gradcam": _gradcam,
     "random": _random,

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from feint.core.rows import pick, places
+from feint.core.rows import pick, ranks
 from feint.explaining.batch import ExplainedBatch
 
 Scale = Literal["probability", "logit"]
@@ -19,43 +19,41 @@ NEIGHBOURHOOD = 0.1
 JPEG_QUALITY = 75
 
 
-def class_score(explained: ExplainedBatch, x: Tensor, scale: Scale, precise: bool = False) -> Tensor:
-    logits = explained.evaluator.scores(x, precise)
+def class_score(explained: ExplainedBatch, x: Tensor, scale: Scale) -> Tensor:
+    logits = explained.evaluator.scores(x)
     return pick(logits.softmax(1) if scale == "probability" else logits, explained.classes)
 
 
-class Curves:
-    """Deletion and insertion. The ends of the curves are the same for every map, and are scored once."""
+def curve_areas(explained: ExplainedBatch, scale: Scale) -> Callable[[Tensor, bool], Tensor]:
+    """The area under the deletion or insertion curve, as a function of the maps. The curves' ends are scored once."""
+    images = explained.images
+    ends = sum(class_score(explained, x, scale) for x in (images, 0 * images))
 
-    def __init__(self, explained: ExplainedBatch, scale: Scale) -> None:
-        self.explained, self.scale = explained, scale
-        self.ends = sum(class_score(explained, x, scale) for x in (explained.images, 0 * explained.images))
-
-    def area(self, maps: Tensor, *, inserting: bool) -> Tensor:
-        images, ranks = self.explained.images, places(-maps.flatten(1)).view_as(maps)[:, None]
+    def area(maps: Tensor, inserting: bool) -> Tensor:
+        order = ranks(-maps.flatten(1)).view_as(maps)[:, None]
         cuts = (round(step * maps[0].numel() / CURVE_STEPS) for step in range(1, CURVE_STEPS))
-        inner = (class_score(self.explained, images * ((ranks < cut) == inserting), self.scale) for cut in cuts)
-        return (self.ends / 2 + torch.stack(list(inner)).sum(0)) / CURVE_STEPS
+        inner = [class_score(explained, images * ((order < cut) == inserting), scale) for cut in cuts]
+        return (ends / 2 + torch.stack(inner).sum(0)) / CURVE_STEPS
+
+    return area
 
 
-class Fidelity:
-    """muFidelity. The masks and the drops in the score serve every map."""
+def fidelity(explained: ExplainedBatch, baseline: Literal["zero", "uniform"]) -> Callable[[Tensor], Tensor]:
+    """muFidelity, as a function of the maps. The masks and the drops in the score serve every map."""
+    images = explained.images
+    sides = [min(GRID, side) for side in images.shape[2:]]
+    grid = torch.arange(sides[0] * sides[1]).to(images).view(1, 1, *sides)
+    cells = functional.interpolate(grid, images.shape[2:]).long().flatten()
+    masks = explained.uniform(0, MASKS, grid.numel()) < MASKED_SHARE
+    filler = explained.uniform(1, *images.shape[1:]) if baseline == "uniform" else 0 * images
+    masked = (torch.where(mask[:, cells].view_as(images[:, :1]), filler, images) for mask in masks.unbind(1))
+    drops = -torch.stack([class_score(explained, x, "logit") for x in masked], 1)
 
-    def __init__(self, explained: ExplainedBatch, baseline: Literal["zero", "uniform"] = "zero") -> None:
-        images = explained.images
-        sides = [min(GRID, side) for side in images.shape[2:]]
-        cells = torch.arange(sides[0] * sides[1]).to(images).view(1, 1, *sides)
-        self.cells = functional.interpolate(cells, images.shape[2:]).long().flatten()
-        self.masks = explained.uniform(0, MASKS, cells.numel()) < MASKED_SHARE
-        filler = explained.uniform(1, *images.shape[1:]) if baseline == "uniform" else 0 * images
-        masked = (
-            torch.where(mask[:, self.cells].view_as(images[:, :1]), filler, images) for mask in self.masks.unbind(1)
-        )
-        self.drops = -torch.stack([class_score(explained, x, "logit") for x in masked], 1)
+    def correlation(maps: Tensor) -> Tensor:
+        totals = maps.new_zeros(len(maps), masks.shape[2]).index_add_(1, cells, maps.flatten(1))
+        return spearman(drops, (masks * totals[:, None]).sum(2))
 
-    def of(self, maps: Tensor) -> Tensor:
-        totals = maps.new_zeros(len(maps), self.masks.shape[2]).index_add_(1, self.cells, maps.flatten(1))
-        return spearman(self.drops, (self.masks * totals[:, None]).sum(2))
+    return correlation
 
 
 def spearman(a: Tensor, b: Tensor) -> Tensor:
@@ -64,8 +62,8 @@ def spearman(a: Tensor, b: Tensor) -> Tensor:
     def centred_ranks(values: Tensor) -> Tensor:
         values = values.flatten(1).contiguous()
         ordered = values.sort().values
-        ranks = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
-        return functional.normalize((ranks - values.shape[1]).float())
+        doubled = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
+        return functional.normalize((doubled - values.shape[1]).float())
 
     return (centred_ranks(a) * centred_ranks(b)).sum(1).to(a.dtype)
 

@@ -35,7 +35,7 @@ FAITHFULNESS = "deletion", "insertion", "mufidelity", "mufidelity-uniform"
 
 
 @dataclass(frozen=True)
-class Standing:
+class MethodScore:
     """A method's means over the images, their standard errors, and its mean rank, from 1."""
 
     method: str
@@ -64,8 +64,8 @@ class Scorecard(Reported):
         if not (answered := explained.answers >= 0).any():
             return
         explained, maps = explained.only(answered), {name: own[answered] for name, own in maps.items()}
-        curves = cache(lambda: measures.Curves(explained, self.scale))
-        fidelity = cache(lambda baseline: measures.Fidelity(explained, baseline))
+        curves = cache(lambda: measures.curve_areas(explained, self.scale))
+        fidelity = cache(lambda baseline: measures.fidelity(explained, baseline))
         settings = next(iter(explainers.values()), Explainer())
 
         @cache
@@ -76,9 +76,9 @@ class Scorecard(Reported):
             found = self._stabilities(explained, own, explainers[name]) if name in explainers else {}
             for metric in self.metrics:
                 if metric in ("deletion", "insertion"):
-                    found[metric] = curves().area(own, inserting=metric == "insertion")
+                    found[metric] = curves()(own, metric == "insertion")
                 elif metric.startswith("mufidelity"):
-                    found[metric] = fidelity("uniform" if metric.endswith("uniform") else "zero").of(own)
+                    found[metric] = fidelity("uniform" if metric.endswith("uniform") else "zero")(own)
                 elif metric.startswith("smoothgrad") and name == "saliency":
                     found[metric] = measures.distance(own, named("smoothgrad"), unit=metric.endswith("unit"))
                 elif metric == "complexity":
@@ -97,7 +97,7 @@ class Scorecard(Reported):
         return totals
 
     @property
-    def ranking(self) -> list[Standing]:
+    def ranking(self) -> list[MethodScore]:
         """Best first, by the mean rank on the faithfulness metrics; on the others if there is none of those."""
         means = {name: {m: float(v.nanmean()) for m, v in row.items()} for name, row in self.values.items()}
         shared = [metric for metric in self.metrics if all(metric in row for row in means.values())]
@@ -107,8 +107,8 @@ class Scorecard(Reported):
             sign = 1 if METRICS[metric] else -1
             return 1 + sum(sign * row[metric] > sign * means[name][metric] for row in means.values())
 
-        standings = [
-            Standing(
+        scores = [
+            MethodScore(
                 name,
                 statistics.fmean([rank(name, metric) for metric in counted] or [1]),
                 means[name],
@@ -116,27 +116,27 @@ class Scorecard(Reported):
             )
             for name, row in self.values.items()
         ]
-        return sorted(standings, key=lambda standing: standing.rank)
+        return sorted(scores, key=lambda score: score.rank)
 
     def __str__(self) -> str:
         return markdown_table(table(self.ranking))
 
 
-def table(ranking: Sequence[Standing]) -> list[list[str]]:
+def table(ranking: Sequence[MethodScore]) -> list[list[str]]:
     """A header, and a row per method."""
-    shown = [metric for metric in METRICS if any(metric in standing.means for standing in ranking)]
+    shown = [metric for metric in METRICS if any(metric in score.means for score in ranking)]
     rows = [["method", "rank", *(f"{metric} {'↑' if METRICS[metric] else '↓'}" for metric in shown)]]
-    for standing in ranking:
-        means, errors = standing.means, standing.errors
+    for score in ranking:
+        means, errors = score.means, score.errors
         cells = [f"{means[m]:.3g} ± {errors[m]:.1g}" if m in means else "" for m in shown]
-        rows.append([standing.method, f"{standing.rank:.1f}", *cells])
+        rows.append([score.method, f"{score.rank:.1f}", *cells])
     return rows
 
 
 def explainers_for(
     explained: ExplainedBatch, methods: Sequence[str] | None, settings: Explainer, control: bool
 ) -> dict[str, Explainer]:
-    """By name; every method that the model allows if none is named. The control is a random map."""
+    """The explainers by name: every method that the model allows if none is named. The control is a random map."""
     names = [*(methods or settings.available(explained.evaluator)[:-1]), *["random"] * control]
     wanted = [replace(settings, method=name) for name in names]  # type: ignore[arg-type]
     explainers: dict[str, Explainer] = {explainer.resolved(explained.evaluator): explainer for explainer in wanted}

@@ -1,15 +1,25 @@
-"""TREMBA's generator: from an image to a small code, and from a code to a perturbation."""
+"""TREMBA's generator, which turns an image into a small code and a code into a perturbation, and its training."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from feint.generators.base import Generator, Purpose, activated
+from feint.core.goal import Goal, cross_entropy
+from feint.core.norms import L2, LINF, unit
+from feint.engine.evaluator import Evaluator
+from feint.engine.surrogates import prepare_for_fitting
+from feint.generators.base import Generator, PerturbationSpec, activated
+from feint.generators.fitting import Advance, FitState, TrainingSet, descend, diverse_gradients, fit, warmup_cosine
 from feint.models.networks import AveragePool
 
 TEXTURES, CELLS, TILE = 16, 28, 56
+BATCH_SIZE, LEARNING_RATE = 4, 2e-2
+DIVERSITY = 15  # without it every code gives the same pattern, and there is nothing to search
+SMOOTHING = 0.3  # smoothed gradients transfer to other models far better
 
 
 class Autoencoder(Generator):
@@ -21,9 +31,9 @@ class Autoencoder(Generator):
 
     kind = "autoencoder"
 
-    def __init__(self, purpose: Purpose) -> None:
-        super().__init__(purpose)
-        channels, height, width = purpose.shape
+    def __init__(self, spec: PerturbationSpec) -> None:
+        super().__init__(spec)
+        channels, height, width = spec.shape
         self.encoder = nn.Sequential(
             AveragePool(2 * CELLS, 2 * CELLS),
             activated(nn.Conv2d(channels, 32, 4, 2, 1)),
@@ -54,3 +64,37 @@ class Autoencoder(Generator):
             textures.unflatten(3, (wide, cell)).unflatten(2, (tall, cell)),
         )
         return mixed.reshape(count, -1, *(cell * side for side in weights.shape[2:]))[..., :height, :width].tanh()
+
+
+def fit_generator(
+    surrogates: Sequence[Evaluator],
+    train_set: TrainingSet,
+    eps: float,
+    target: int | None,
+    steps: int,
+    advance: Advance,
+) -> Autoencoder:
+    """Train on the surrogates in turn. Call it inside `active` of each."""
+    device, turns = surrogates[0].device, itertools.cycle(surrogates)
+    with torch.enable_grad():
+        for surrogate in surrogates:
+            surrogate.require_class(max(int(train_set.classes.max()), target or 0))
+            prepare_for_fitting(surrogate)
+        generator = Autoencoder(PerturbationSpec("tremba", train_set.shape, LINF.name, eps, target)).to(device)
+        optimiser = torch.optim.Adam(generator.parameters(), betas=(0.8, 0.99), fused=True)
+
+        def step(images: Tensor, classes: Tensor, done: float) -> None:
+            goal, surrogate = Goal.plain(classes, target), next(turns)
+            codes = generator.encode(images.float()).repeat(2, 1, 1, 1)
+            # The search will visit codes far from the image's own.
+            codes = codes + 1.5 * torch.randn_like(codes[:, :, :1, :1])
+            x = (images + eps * generator.decode(codes, images).unflatten(0, (2, -1))).clamp(0, 1)
+            gradients = diverse_gradients(
+                surrogate, x, lambda z, rows: cross_entropy(z, goal[rows]), DIVERSITY, SMOOTHING
+            )
+            descend(
+                optimiser, LEARNING_RATE * warmup_cosine(done), x, unit(gradients.flatten(0, 1), L2.size).view_as(x)
+            )
+
+        fit(FitState(generator, step), train_set, steps, BATCH_SIZE, device, advance)
+    return generator.cpu().eval().requires_grad_(False)

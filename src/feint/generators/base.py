@@ -9,7 +9,7 @@ from typing import ClassVar, Self, TypeVar
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import nn
 
 from feint.core.files import write_whole
 from feint.errors import InputError, first_line
@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Purpose:
+class PerturbationSpec:
     """What a generator or a perturbation was fitted for. `shape` is (C, H, W)."""
 
     method: str
@@ -28,45 +28,25 @@ class Purpose:
     target: int | None = None
 
 
-def write_tensors(path: str | Path, kind: str, purpose: Purpose, tensors: dict[str, Tensor]) -> None:
-    notes = {"format_version": str(FORMAT_VERSION), "kind": kind, "purpose": json.dumps(dataclasses.asdict(purpose))}
-    write_whole(Path(path), save({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, notes))
-
-
-def read_tensors(path: str | Path) -> tuple[str, Purpose, dict[str, Tensor]]:
-    if not Path(path).is_file():
-        raise InputError(f"There is no file {path}.")
-    try:
-        with safe_open(path, "pt") as file:
-            notes, names = file.metadata() or {}, file.keys()
-            kind, version = notes["kind"], notes["format_version"]
-            if version != str(FORMAT_VERSION):
-                raise InputError(f"{path} has format version {version}; this feint reads up to {FORMAT_VERSION}.")
-            fields = json.loads(notes["purpose"])
-            purpose = Purpose(**fields | {"shape": tuple(fields["shape"])})
-            return kind, purpose, {name: file.get_tensor(name) for name in names}
-    except InputError:
-        raise
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a generator or perturbation from feint: {first_line(error)}.") from error
-
-
 def activated(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Module:
     # Group norm, unlike batch norm, treats an image the same whatever else is in its batch.
     return nn.Sequential(layer, nn.GroupNorm(1, layer.out_channels), nn.ReLU(inplace=True))
 
 
 class Generator(nn.Module):
-    """Its layers follow from its `purpose`, so a file holds only that and the weights."""
+    """Its layers follow from its `spec`, so a file holds only that and the weights."""
 
     kind: ClassVar[str]
 
-    def __init__(self, purpose: Purpose) -> None:
+    def __init__(self, spec: PerturbationSpec) -> None:
         super().__init__()
-        self.purpose = purpose
+        self.spec = spec
 
     def save(self, path: str | Path) -> None:
-        write_tensors(path, self.kind, self.purpose, self.state_dict())
+        spec = json.dumps(dataclasses.asdict(self.spec))
+        weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
+        notes = {"format_version": str(FORMAT_VERSION), "kind": self.kind, "purpose": spec}
+        write_whole(Path(path), save(weights, notes))
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -77,12 +57,26 @@ Kind = TypeVar("Kind", bound=Generator)
 
 
 def restore(path: str | Path, *kinds: type[Kind]) -> Kind:
-    name, purpose, weights = read_tensors(path)
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            notes, keys = file.metadata() or {}, file.keys()
+            name, version = notes["kind"], notes["format_version"]
+            if version != str(FORMAT_VERSION):
+                raise InputError(f"{path} has format version {version}; this feint reads up to {FORMAT_VERSION}.")
+            fields = json.loads(notes["purpose"])
+            spec = PerturbationSpec(**fields | {"shape": tuple(fields["shape"])})
+            weights = {key: file.get_tensor(key) for key in keys}
+    except InputError:
+        raise
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a generator or perturbation from feint: {first_line(error)}.") from error
     known = {kind.kind: kind for kind in kinds}
     if name not in known:
         raise InputError(f"{path} is of the kind {name!r}, where {' or '.join(known)} is needed.")
     with torch.device("meta"):  # a file cannot claim more memory than its own size
-        generator = known[name](purpose)
+        generator = known[name](spec)
     try:
         generator.load_state_dict(weights, assign=True)
     except RuntimeError as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from feint.core.batch import Batch, as_pixels
+from feint.core.batch import Batch, as_pixels, to_levels
 from feint.core.checkpoint import Checkpoint, learning_state, restore_learning
 from feint.core.modules import moved
 from feint.core.random import generator_states, restore_generators
@@ -18,27 +18,28 @@ from feint.errors import InputError
 Step = Callable[[Tensor, Tensor, float], None]
 """Learns from images and their classes, given the share of the fitting that is done."""
 Advance = Callable[[float], None]
+"""Moves a progress bar on by this share of the work."""
 
 
 @dataclass(frozen=True)
-class Pool:
+class TrainingSet:
     """Images to fit on, kept as bytes where that loses nothing."""
 
     images: Tensor
     classes: Tensor
 
     @classmethod
-    def of(cls, batches: Iterable[Batch]) -> "Pool":
+    def of(cls, batches: Iterable[Batch]) -> "TrainingSet":
         """The readable images, with their labels."""
         images, classes = [], []
         for batch in filter(len, map(Batch.readable, batches)):
             if batch.labels is None:
                 raise InputError("Training needs labels.")
             pixels = batch.images.cpu()
-            levels = (pixels * 255).round_()
-            # But for the last bit: on CUDA, k / 255 is k * (1 / 255).
-            is_whole = torch.allclose(levels / 255, pixels, rtol=2 * torch.finfo(pixels.dtype).eps, atol=0)
-            images.append(levels.byte() if is_whole else pixels)
+            levels = to_levels(pixels)
+            # The last bit may differ: on CUDA, k / 255 is k * (1 / 255).
+            is_whole = torch.allclose(levels.to(pixels) / 255, pixels, rtol=2 * torch.finfo(pixels.dtype).eps, atol=0)
+            images.append(levels if is_whole else pixels)
             classes.append(batch.labels.cpu())
         if not images:
             raise InputError("There is no image to fit on.")
@@ -54,8 +55,8 @@ class Pool:
         channels, height, width = self.images.shape[1:]
         return channels, height, width
 
-    def take(self, rows: Tensor) -> "Pool":
-        return Pool(self.images[rows], self.classes[rows])
+    def take(self, rows: Tensor) -> "TrainingSet":
+        return TrainingSet(self.images[rows], self.classes[rows])
 
     def pixels(self, rows: Tensor | slice, device: torch.device) -> Tensor:
         images = self.images[rows]
@@ -63,7 +64,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Learner:
+class FitState:
     """All that `step` changes is in the other three fields."""
 
     network: nn.Module
@@ -73,8 +74,8 @@ class Learner:
 
 
 def fit(
-    learner: Learner,
-    pool: Pool,
+    state: FitState,
+    train_set: TrainingSet,
     steps: int,
     batch_size: int,
     device: torch.device,
@@ -85,21 +86,23 @@ def fit(
 
     Randomness comes from torch's own generators, which the caller seeds. Their state is kept on `checkpoint` too.
     """
-    parts = learner.network, learner.optimiser, learner.memory
+    parts = state.network, state.optimiser, state.memory
     order, first = torch.empty(0, dtype=torch.long), 0
     if checkpoint is not None and (stored := checkpoint.read()) is not None:
         groups, notes = stored
         restore_learning(groups, *parts)
-        learner.memory.update({name: value.to(device) for name, value in learner.memory.items()})
+        state.memory.update({name: value.to(device) for name, value in state.memory.items()})
         restore_generators(groups["random"], device)
         order, first = groups["loop"]["order"], notes["steps"]
     advance = advance or (lambda share: None)
     advance(first / steps)
     for number in range(first, steps):
         if len(order) < batch_size:
-            order = torch.cat([order, *(torch.randperm(len(pool)) for _ in range(math.ceil(batch_size / len(pool))))])
+            order = torch.cat(
+                [order, *(torch.randperm(len(train_set)) for _ in range(math.ceil(batch_size / len(train_set))))]
+            )
         rows, order = order[:batch_size], order[batch_size:]
-        learner.step(augmented(pool.pixels(rows, device)), pool.classes[rows].to(device), number / steps)
+        state.step(augmented(train_set.pixels(rows, device)), train_set.classes[rows].to(device), number / steps)
         advance(1 / steps)
         if checkpoint is not None and (number + 1 == steps or checkpoint.is_due):
             loop = {"random": generator_states(device), "loop": {"order": order}}
@@ -115,22 +118,22 @@ def augmented(images: Tensor) -> Tensor:
     return padded[:, :, top : top + height, left : left + width]
 
 
-def warm_cosine(done: float) -> float:
-    """A share of the highest rate: up over the first twentieth, then down along a cosine."""
+def warmup_cosine(done: float) -> float:
+    """The share of the peak learning rate: a linear warm-up over the first twentieth, and a cosine decay."""
     return min(1, 0.05 + 20 * done) * (1 + math.cos(math.pi * done)) / 2
 
 
-def descend(optimiser: torch.optim.Optimizer, rate: float, output: Tensor, ascent: Tensor) -> None:
+def descend(optimiser: torch.optim.Optimizer, learning_rate: float, output: Tensor, ascent: Tensor) -> None:
     """One step that moves `output` along `ascent`."""
     for group in optimiser.param_groups:
-        group["lr"] = rate
+        group["lr"] = learning_rate
     optimiser.zero_grad()
     output.backward(-ascent)
     optimiser.step()
 
 
 def diverse_gradients(model: Evaluator, pairs: Tensor, objective: Objective, weight: float, width: float) -> Tensor:
-    """For two versions of each image, (2, N, C, H, W). The second also gains from logits unlike the first's."""
+    """Gradients for two versions of each image, (2, N, C, H, W). The second gains from logits unlike the first's."""
     first, _, gradient = model.gradients(pairs[0], objective, width)
 
     def unlike_the_first(logits: Tensor, rows: slice) -> Tensor:

@@ -12,7 +12,7 @@ from feint.core.modules import moved
 from feint.core.norms import L2, LINF, unit
 from feint.core.random import seeded
 from feint.errors import InputError
-from feint.generators.base import Generator, Purpose, activated, restore
+from feint.generators.base import Generator, PerturbationSpec, activated, restore
 
 LATENT, LARGEST_TILE = 100, 112
 FULL_GAIN = 4.0
@@ -36,8 +36,8 @@ class Perturber(Generator):
 
     is_per_image = False
 
-    def __init__(self, purpose: Purpose) -> None:
-        super().__init__(purpose)
+    def __init__(self, spec: PerturbationSpec) -> None:
+        super().__init__(spec)
         self.gain = FULL_GAIN
 
     def raw(self, images: Tensor) -> Tensor:
@@ -45,8 +45,8 @@ class Perturber(Generator):
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
-        raw, eps = self.raw(images.float()), self.purpose.eps
-        if self.purpose.norm == L2.name:
+        raw, eps = self.raw(images.float()), self.spec.eps
+        if self.spec.norm == L2.name:
             return unit(raw, lambda values: values.square().flatten(1).sum(1).sqrt()) * eps * (1 - 1e-6)
         raw = raw * (self.gain / raw.square().mean((1, 2, 3), keepdim=True).add(1e-12).sqrt())
         clipped = raw.clamp(-1, 1)
@@ -62,7 +62,7 @@ class Perturber(Generator):
         """Perturbations (count, C, H, W). They differ only for a generator that is fed noise."""
         if self.is_per_image:
             raise InputError("This generator makes a perturbation for each image; use perturb(images).")
-        blank = torch.zeros((), device=self.device).expand(count, *self.purpose.shape)
+        blank = torch.zeros((), device=self.device).expand(count, *self.spec.shape)
         with seeded(seed, self.device):
             return self(blank).expand_as(blank).clone()
 
@@ -70,8 +70,8 @@ class Perturber(Generator):
     def perturb(self, images: object, seed: int = 0) -> Tensor:
         """The images, each with the same sample added, or with its own perturbation if it is made per image."""
         pixels = as_pixels(images)
-        if pixels.shape[1:] != self.purpose.shape:
-            raise InputError(f"The perturbation is for images of {self.purpose.shape}, not {tuple(pixels.shape[1:])}.")
+        if pixels.shape[1:] != self.spec.shape:
+            raise InputError(f"The perturbation is for images of {self.spec.shape}, not {tuple(pixels.shape[1:])}.")
         if self.is_per_image:
             delta = torch.cat([self(moved(part, self.device)) for part in pixels.split(32)])
         else:
@@ -85,13 +85,13 @@ class Pattern(Perturber):
     kind = "perturbation"
     perturbation: Tensor
 
-    def __init__(self, purpose: Purpose, perturbation: Tensor | None = None) -> None:
-        super().__init__(purpose)
-        self.register_buffer("perturbation", torch.zeros(purpose.shape) if perturbation is None else perturbation)
+    def __init__(self, spec: PerturbationSpec, perturbation: Tensor | None = None) -> None:
+        super().__init__(spec)
+        self.register_buffer("perturbation", torch.zeros(spec.shape) if perturbation is None else perturbation)
 
     def forward(self, images: Tensor) -> Tensor:
-        delta, eps = self.perturbation[None], self.purpose.eps
-        if self.purpose.norm == LINF.name:
+        delta, eps = self.perturbation[None], self.spec.eps
+        if self.spec.norm == LINF.name:
             return delta.clamp(-eps, eps)
         return delta * (eps / L2.size(delta)).clamp(max=1)
 
@@ -101,8 +101,8 @@ class UanNetwork(Perturber):
 
     kind = "uan"
 
-    def __init__(self, purpose: Purpose) -> None:
-        super().__init__(purpose)
+    def __init__(self, spec: PerturbationSpec) -> None:
+        super().__init__(spec)
         widths = (256, 128, 64, 32, 3)
         self.layers = nn.Sequential(
             activated(nn.ConvTranspose2d(LATENT, widths[0], 3)),
@@ -110,12 +110,12 @@ class UanNetwork(Perturber):
             nn.Flatten(),
             nn.Linear(3 * 33 * 33, 512), nn.LayerNorm(512), nn.ReLU(),
             nn.Linear(512, 256), nn.LayerNorm(256), nn.ReLU(),
-            nn.Linear(256, math.prod(tile_of(purpose.shape))),
+            nn.Linear(256, math.prod(tile_of(spec.shape))),
         )  # fmt: skip
 
     def raw(self, images: Tensor) -> Tensor:
         noise = 0.5 * torch.randn(len(images), LATENT, 1, 1, device=images.device)
-        return tiled(self.layers(noise).view(-1, *tile_of(self.purpose.shape)), self.purpose.shape)
+        return tiled(self.layers(noise).view(-1, *tile_of(self.spec.shape)), self.spec.shape)
 
 
 class NagNetwork(Perturber):
@@ -123,9 +123,9 @@ class NagNetwork(Perturber):
 
     kind = "nag"
 
-    def __init__(self, purpose: Purpose) -> None:
-        super().__init__(purpose)
-        channels, *sides = tile_of(purpose.shape)
+    def __init__(self, spec: PerturbationSpec) -> None:
+        super().__init__(spec)
+        channels, *sides = tile_of(spec.shape)
         self.start = [32, *(math.ceil(side / 8) for side in sides)]
         self.dense = nn.Sequential(nn.Linear(LATENT, math.prod(self.start)), nn.ReLU())
         self.rises = nn.ModuleList(activated(nn.ConvTranspose2d(32 + 2, 32, 4, 2, 1)) for _ in range(2))
@@ -135,8 +135,8 @@ class NagNetwork(Perturber):
         features = self.dense(2 * torch.rand(len(images), LATENT, device=images.device) - 1).view(-1, *self.start)
         for rise in self.rises:
             features = rise(torch.cat([features, 2 * torch.rand_like(features[:, :2]) - 1], 1))
-        _, rows, columns = tile_of(self.purpose.shape)
-        return tiled(self.last(features)[..., :rows, :columns], self.purpose.shape)
+        _, rows, columns = tile_of(self.spec.shape)
+        return tiled(self.last(features)[..., :rows, :columns], self.spec.shape)
 
 
 class _Residual(nn.Sequential):
@@ -153,9 +153,9 @@ class GapNetwork(Perturber):
     kind = "gap"
     picture: Tensor
 
-    def __init__(self, purpose: Purpose) -> None:
-        super().__init__(purpose)
-        channels = purpose.shape[0]
+    def __init__(self, spec: PerturbationSpec) -> None:
+        super().__init__(spec)
+        channels = spec.shape[0]
         self.layers = nn.Sequential(
             activated(nn.Conv2d(channels, 32, 5, 2, 2)),
             activated(nn.Conv2d(32, 64, 3, 2, 1)),
@@ -165,12 +165,12 @@ class GapNetwork(Perturber):
             nn.PixelShuffle(2),
         )
         if not self.is_per_image:
-            self.register_buffer("picture", torch.rand(1, *tile_of(purpose.shape)))
+            self.register_buffer("picture", torch.rand(1, *tile_of(spec.shape)))
 
     def raw(self, images: Tensor) -> Tensor:
         source = images if self.is_per_image else self.picture
         output = self.layers(2 * source - 1)[..., : source.shape[2], : source.shape[3]]
-        return tiled(output, self.purpose.shape)
+        return tiled(output, self.spec.shape)
 
 
 class GapPerImage(GapNetwork):

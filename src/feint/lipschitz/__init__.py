@@ -1,1 +1,1 @@
-"""Proven robustness: bounds on a network's slope, certificates, and counterfactuals."""
+"""Proven robustness: Lipschitz bounds, certificates, and counterfactuals."""

@@ -1,4 +1,4 @@
-"""Upper bounds on how far a network's output can move, from its weights as they are."""
+"""Upper bounds on a network's Lipschitz constant in l2, from its weights as they are."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +21,8 @@ ROUNDING = 1e-6  # far above the error of a float64 SVD
 CHAINS = nn.Sequential, Network
 RESHAPES = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout2d
 SOFTMAXES = nn.Softmax, nn.LogSoftmax
-UNIT_SLOPE = *RESHAPES, nn.ReLU, nn.ReLU6, nn.Tanh
-UNIT_SLOPE += nn.PixelShuffle, nn.PixelUnshuffle, Centre, MaxMin, LengthPool  # type: ignore[assignment]
+ONE_LIPSCHITZ = *RESHAPES, nn.ReLU, nn.ReLU6, nn.Tanh
+ONE_LIPSCHITZ += nn.PixelShuffle, nn.PixelUnshuffle, Centre, MaxMin, LengthPool  # type: ignore[assignment]
 
 
 class Uncertifiable(InputError):
@@ -46,7 +46,7 @@ class Bound:
         # The logits come from the very layers that were bounded, however feint reads the model's own output.
         parts = evaluator.in_chunks("scores", lambda rows: self._logits(evaluator, images[rows]), len(images), True)
         logits = torch.cat(parts)
-        # Probabilities round a lead that is this small to a tie, whatever the logits' size.
+        # Probabilities round a margin that is this small to a tie, whatever the logits' size.
         is_rounded = self.squashed or evaluator.info.reading.probabilities
         slack = evaluator.slack(logits) + is_rounded * 16 * torch.finfo(logits.dtype).eps
         gaps = (logits.gather(1, labels[:, None]) - logits - slack[:, None]).cpu().double()
@@ -74,10 +74,10 @@ def _distances(head: Tensor, rows: Tensor) -> Tensor:
     return torch.cdist(head[distinct], head, compute_mode="donot_use_mm_for_euclid_dist")[inverse]
 
 
-def bound(classifier: Classifier, sample: Tensor, *, hopeful: bool = False) -> Bound:
-    """For images like `sample`, with the model in eval mode.
+def bound(classifier: Classifier, sample: Tensor, *, estimate: bool = False) -> Bound:
+    """The bound for images like `sample`, with the model in eval mode.
 
-    `hopeful` looks at one frequency of each convolution only. That is quick, is no proof, and is never
+    `estimate` looks at one frequency of each convolution only. That is quick, is no proof, and is never
     above the real bound.
     """
     if classifier.dtype not in (None, torch.float32, torch.float64):
@@ -105,7 +105,7 @@ def bound(classifier: Classifier, sample: Tensor, *, hopeful: bool = False) -> B
             head = _weight(part)
             head = torch.cat([0 * head, head]) if len(head) == 1 else head
         else:
-            slope *= _convolution(part, x, hopeful) if isinstance(part, nn.Conv2d) else _rule(part)(part, x)
+            slope *= _convolution(part, x, estimate) if isinstance(part, nn.Conv2d) else _rule(part)(part, x)
     return Bound(slope * (1 + ROUNDING), head, parts, squash is not None)
 
 
@@ -115,7 +115,7 @@ def _drop_reshapes(parts: list[Any]) -> None:
 
 
 def _keeps_the_answer(squash: Any, scores: Tensor) -> bool:
-    """Several sigmoids do not: they saturate, and then tie."""
+    """Whether the top class is the same after it. Several sigmoids saturate, and then tie."""
     if type(squash) is nn.Sigmoid:
         return scores.numel() == 1
     return squash.dim is not None and scores.dim() > 1 and scores.shape[squash.dim] == scores.numel() > 1
@@ -152,7 +152,7 @@ def _chain(module: nn.Module) -> Iterator[Any]:
 
 def _rule(module: nn.Module) -> Callable[[Any, Tensor], float]:
     kind = parametrize.type_before_parametrizations(module)
-    if kind in UNIT_SLOPE or kind is Classifier:
+    if kind in ONE_LIPSCHITZ or kind is Classifier:
         return lambda module, x: 1.0
     if rule := RULES.get(_kind(module) or kind):
         return rule
@@ -173,7 +173,7 @@ def _dense(module: nn.Linear, x: Tensor) -> float:
     return float(torch.linalg.matrix_norm(_weight(module), 2))
 
 
-def _convolution(module: nn.Conv2d, x: Tensor, hopeful: bool = False) -> float:
+def _convolution(module: nn.Conv2d, x: Tensor, estimate: bool = False) -> float:
     """The largest singular value over the frequencies of a torus that holds the padded input.
 
     A convolution with zero padding is a part of the matrix of the one on that torus. A stride is first
@@ -181,23 +181,17 @@ def _convolution(module: nn.Conv2d, x: Tensor, hopeful: bool = False) -> float:
     """
     mode = getattr(module, "old_padding_mode", module.padding_mode)
     pads = [sum(module._reversed_padding_repeated_twice[start : start + 2]) for start in (2, 0)]
-    wraps = (
-        mode == "circular"
-        and module.stride == (1, 1)
-        and all(p < k for p, k in zip(pads, module.kernel_size, strict=True))
-    )
+    is_short = all(p < k for p, k in zip(pads, module.kernel_size, strict=True))
+    wraps = mode == "circular" and module.stride == (1, 1) and is_short
     if module.dilation != (1, 1) or (any(pads) and mode != "zeros" and not wraps) or mode == "symmetric":
         raise Uncertifiable(f"Conv2d cannot be bounded with dilation, or with this {mode} padding.")
     kernel, (down, across) = _weight(module), module.stride
     kernel = functional.pad(kernel, (0, -kernel.shape[3] % across, 0, -kernel.shape[2] % down))
     kernel = kernel.unflatten(3, (-1, across)).unflatten(2, (-1, down)).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
-    sides = (
-        x.shape[2:]
-        if wraps
-        else [math.ceil((n + p) / s) for n, p, s in zip(x.shape[2:], pads, module.stride, strict=True)]
-    )
+    padded = [math.ceil((n + p) / s) for n, p, s in zip(x.shape[2:], pads, module.stride, strict=True)]
+    sides = x.shape[2:] if wraps else padded
     turns = [
-        torch.arange(1 if hopeful or taps == 1 else side)[:, None] * torch.arange(taps, dtype=torch.float64) / side
+        torch.arange(1 if estimate or taps == 1 else side)[:, None] * torch.arange(taps, dtype=torch.float64) / side
         for side, taps in zip(sides, kernel.shape[2:], strict=True)
     ]
     rows, columns = (torch.exp(2j * math.pi * turn) for turn in turns)

@@ -18,7 +18,10 @@ from feint.lipschitz.smoothing import Smoothing
 
 @dataclass(frozen=True)
 class Certificate(Reported):
-    """Per image. With `smoothing`, all of it is about the smoothed model, whose prediction is -1 where it abstains."""
+    """The tensors have one entry per image.
+
+    With `smoothing`, all of it is about the smoothed model, whose prediction is -1 where it abstains.
+    """
 
     radius: Tensor  # in l2; 0 where the prediction is wrong
     prediction: Tensor
@@ -53,7 +56,7 @@ def certify_batch(
     check: AccuracyCheck | None,
     progress: Callable[[float], None],
 ) -> tuple[Certificate, Tensor]:
-    """Also the answers of the model itself, which are -1 where it has none."""
+    """The certificate, and the answers of the model itself, which are -1 where it has none."""
     with evaluator.active(batch.noise_seed(seed)):
         images = moved(batch.images, evaluator.device)
         unreadable = torch.tensor(list(map(bool, batch.errors or [""] * len(batch))), device=images.device)
@@ -66,10 +69,8 @@ def certify_batch(
             proof = evaluator.memo[bound] = evaluator.memo.get(bound) or bound(evaluator.classifier, images)
             radius, slope = proof.radius(evaluator, images, labels), proof.slope
         else:
-            (prediction, radius), slope = (
-                smoothing.certify(evaluator, images, labels, batch.keys(seed, images.device), progress),
-                None,
-            )
+            prediction, radius = smoothing.certify(evaluator, images, labels, batch.keys(seed, images.device), progress)
+            slope = None
     prediction, home = prediction.masked_fill(answers < 0, -1), batch.images.device
     radius = radius.where(prediction == labels, 0)
     return Certificate(radius.to(home), prediction.to(home), labels.to(home), slope, smoothing), answers.to(home)

@@ -17,7 +17,7 @@ SCANS, GROWTH, BISECTIONS = 24, 1.3, 10
 
 @dataclass(frozen=True)
 class Counterfactuals(Reported):
-    """f is the predicted class's lead over the target, over the root of 2. `step` is -f grad f."""
+    """f is the predicted class's margin over the target, over the root of 2. `step` is -f grad f."""
 
     images: Tensor
     prediction: Tensor
@@ -41,21 +41,21 @@ def transport(explained: ExplainedBatch, targets: Tensor | None) -> Counterfactu
     goal = Goal.plain(classes)
     if targets is not None:
         evaluator.require_class(int(targets.max()))
-    aims = goal.rivals(evaluator.scores(images, True), 1)[:, 0] if targets is None else targets.to(classes)
+    wanted = goal.top_others(evaluator.scores(images, True), 1)[:, 0] if targets is None else targets.to(classes)
 
-    def lead(logits: Tensor, rows: slice) -> Tensor:
-        return (pick(logits, classes[rows]) - pick(logits, aims[rows])) / math.sqrt(2)
+    def scaled_margin(logits: Tensor, rows: slice) -> Tensor:
+        return (pick(logits, classes[rows]) - pick(logits, wanted[rows])) / math.sqrt(2)
 
-    _, f, gradient = evaluator.gradients(images, lead, None, True)
-    path = Counterfactuals(images, classes, aims, -per_row(f, images).to(images) * gradient, f)
+    _, f, gradient = evaluator.gradients(images, scaled_margin, None, True)
+    path = Counterfactuals(images, classes, wanted, -per_row(f, images).to(images) * gradient, f)
     # A linear model would flip at this t, whatever its scale.
     t = 0.5 / L2.size(usable(images, -gradient)).square().clamp_min(1e-30)
-    low, high = torch.zeros_like(t), torch.where(aims == classes, 0, torch.inf).to(t)
+    low, high = torch.zeros_like(t), torch.where(wanted == classes, 0, torch.inf).to(t)
     for turn in range(SCANS + BISECTIONS):
         if len(rows := where_true(high.isinf() if turn < SCANS else high.isfinite() & (high > 0))) == 0:
             continue
         trial = t * GROWTH**turn if turn < SCANS else (low + high.nan_to_num(posinf=0)) / 2
         logits = evaluator.exact(path.at(trial)[rows])
-        reached = margin(logits, Goal(aims[rows], True, goal.temperature[rows])) > evaluator.slack(logits)
+        reached = margin(logits, Goal(wanted[rows], True, goal.temperature[rows])) > evaluator.slack(logits)
         high[rows[reached]], low[rows[~reached]] = trial[rows[reached]], trial[rows[~reached]]
-    return Counterfactuals(images, classes, aims, path.step, high)
+    return Counterfactuals(images, classes, wanted, path.step, high)

@@ -11,7 +11,7 @@ from feint.core import random
 from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
 
-GUESSES = 100
+SELECTION_SAMPLES = 100
 VALUES_AT_ONCE = 2**20
 
 
@@ -34,21 +34,16 @@ class Smoothing:
 
         A wrong class gets no radius, so no further samples are spent on it.
         """
-        answers = self._answers(evaluator, images, random.derive(keys, 0), GUESSES, lambda _: None)
+        answers = self._answers(evaluator, images, random.derive(keys, 0), SELECTION_SAMPLES, lambda _: None)
         guess, radius = _commonest(answers), images.new_zeros(len(images))
         if (right := guess == labels).any():
-            votes = self._answers(
-                evaluator,
-                images[right],
-                random.derive(keys[right], 1),
-                self.samples,
-                lambda share: progress(share * len(images)),
-            )
+            some, keys = images[right], random.derive(keys[right], 1)
+            votes = self._answers(evaluator, some, keys, self.samples, lambda share: progress(share * len(images)))
             radius[right] = self.radius((votes == labels[right, None]).sum(1)).to(radius)
-        is_sure = torch.where(right, radius > 0, self.leads_clearly(answers, guess))
+        is_sure = torch.where(right, radius > 0, self.is_significant(answers, guess))
         return torch.where(is_sure, guess, -1), radius
 
-    def leads_clearly(self, answers: Tensor, winner: Tensor) -> Tensor:
+    def is_significant(self, answers: Tensor, winner: Tensor) -> Tensor:
         """The paper's PREDICT: a two-sided binomial test of the winner's votes against the runner-up's."""
         from scipy.special import bdtr  # slow to import
 
@@ -58,7 +53,7 @@ class Smoothing:
         return torch.from_numpy(2 * bdtr(second, first + second, 0.5) <= 1 - self.confidence).to(winner.device)
 
     def radius(self, votes: Tensor) -> Tensor:
-        """From the Clopper-Pearson lower bound on the share of the votes."""
+        """The radius from the Clopper-Pearson lower bound on the share of the votes."""
         from scipy.special import betaincinv, ndtri  # slow to import
 
         counts = votes.cpu().numpy()
@@ -69,11 +64,11 @@ class Smoothing:
         self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int, progress: Callable[[float], None]
     ) -> Tensor:
         answers = keys.new_empty(len(images), count)
-        for draws in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
-            uniforms = random.uniform(random.derive(keys[:, None], draws).flatten(), images.shape[1:], images.dtype)
+        for samples in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
+            uniforms = random.uniform(random.derive(keys[:, None], samples).flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
-            answers[:, draws] = evaluator.answers(noisy.flatten(0, 1)).view(len(images), -1)
-            progress(int(draws[-1]) / count)
+            answers[:, samples] = evaluator.answers(noisy.flatten(0, 1)).view(len(images), -1)
+            progress(int(samples[-1]) / count)
         return answers
 
 

@@ -1,4 +1,4 @@
-"""Every MODEL ."""
+"""Loading a model from any of the forms that MODEL can take."""
 
 import importlib.util
 import inspect

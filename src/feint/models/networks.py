@@ -65,8 +65,8 @@ class MaxMin(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         first, second = x.chunk(2, 1)
-        lead = (first - second).relu()  # several times faster to differentiate than maximum and minimum
-        return torch.cat([second + lead, first - lead], 1)
+        excess = (first - second).relu()  # several times faster to differentiate than maximum and minimum
+        return torch.cat([second + excess, first - excess], 1)
 
 
 class LengthPool(nn.Module):
@@ -88,14 +88,8 @@ def _nin(channels: int) -> tuple[Layers, list[int]]:
     def stage(before: int, width: int, side: int) -> Layers:
         return [*_unit(before, width, side=side), *_unit(width, width, side=1), *_unit(width, width, side=1)]
 
-    return [
-        *stage(channels, 48, 5),
-        nn.MaxPool2d(2),
-        *stage(48, 96, 5),
-        nn.AvgPool2d(2),
-        *stage(96, 96, 3),
-        nn.AdaptiveAvgPool2d(1),
-    ], []
+    layers = [*stage(channels, 48, 5), nn.MaxPool2d(2), *stage(48, 96, 5), nn.AvgPool2d(2), *stage(96, 96, 3)]
+    return [*layers, nn.AdaptiveAvgPool2d(1)], []
 
 
 def _resnet(channels: int) -> tuple[Layers, list[int]]:
@@ -123,7 +117,7 @@ BODIES: dict[str, Callable[[int], tuple[Layers, list[int]]]] = {
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Architecture:
     """`shape` is (C, H, W)."""
 
     name: str
@@ -137,32 +131,32 @@ class Blueprint:
 
 
 class Network(nn.Sequential):
-    def __init__(self, blueprint: Blueprint) -> None:
-        if blueprint.name not in BODIES:
-            raise InputError(f"Unknown network {blueprint.name!r}; choose from {', '.join(BODIES)}.")
-        layers, widths = BODIES[blueprint.name](blueprint.shape[0])
+    def __init__(self, architecture: Architecture) -> None:
+        if architecture.name not in BODIES:
+            raise InputError(f"Unknown network {architecture.name!r}; choose from {', '.join(BODIES)}.")
+        layers, widths = BODIES[architecture.name](architecture.shape[0])
         try:
-            features = nn.Sequential(*layers).eval()(torch.zeros(1, *blueprint.shape))
+            features = nn.Sequential(*layers).eval()(torch.zeros(1, *architecture.shape))
         except RuntimeError as error:
-            raise InputError(f"Images of {blueprint.shape} are too small for {blueprint.name}.") from error
-        widest = WIDEST**2 if blueprint.name.endswith("mlp") else WIDEST
-        while blueprint.is_lipschitz and min(features.shape[2:]) > widest:
+            raise InputError(f"Images of {architecture.shape} are too small for {architecture.name}.") from error
+        widest = WIDEST**2 if architecture.name.endswith("mlp") else WIDEST
+        while architecture.is_lipschitz and min(features.shape[2:]) > widest:
             layers.append(LengthPool())
             features = layers[-1](features)
-        if max(features.shape[2:]) > widest and not blueprint.is_lipschitz:
+        if max(features.shape[2:]) > widest and not architecture.is_lipschitz:
             layers.append(AveragePool(min(widest, features.shape[2]), min(widest, features.shape[3])))
             features = layers[-1](features)
-        layers += [_ChannelsLast(), nn.Flatten()] if blueprint.name == "resnet" else [nn.Flatten()]
-        for before, after in zip([features.numel(), *widths], [*widths, blueprint.classes], strict=True):
-            layers += [nn.Linear(before, after), MaxMin() if blueprint.is_lipschitz else nn.ReLU()]
+        layers += [_ChannelsLast(), nn.Flatten()] if architecture.name == "resnet" else [nn.Flatten()]
+        for before, after in zip([features.numel(), *widths], [*widths, architecture.classes], strict=True):
+            layers += [nn.Linear(before, after), MaxMin() if architecture.is_lipschitz else nn.ReLU()]
         super().__init__(*layers[:-1])
-        for layer in layers if blueprint.is_lipschitz else ():
+        for layer in layers if architecture.is_lipschitz else ():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight)
                 nn.init.zeros_(layer.bias)
         self.train()
-        self.blueprint = blueprint
+        self.architecture = architecture
 
 
 def is_lipschitz(model: nn.Module) -> bool:
-    return isinstance(model, Network) and model.blueprint.is_lipschitz
+    return isinstance(model, Network) and model.architecture.is_lipschitz

@@ -10,7 +10,7 @@ from feint.core.geometry import Geometry
 from feint.errors import InputError
 from feint.models import hubs
 from feint.models.exported import load_exported
-from feint.models.networks import Blueprint, Network
+from feint.models.networks import Architecture, Network
 from feint.models.weights import WeightsFile
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ class _Version(BaseModel):
 class Card(_Version):
     """model.json. The architecture is a built-in `network`, that of a `hub` model, or else in model.pt2."""
 
-    network: Blueprint | None
+    network: Architecture | None
     hub: str | None
     mean: list[float] | None
     std: list[float] | None

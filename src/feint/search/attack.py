@@ -32,7 +32,7 @@ class Attack(Settings):
 
     @property
     def sees(self) -> Access:
-        """The most that it is shown."""
+        """The most access that it is given."""
         return "labels" if self.needs == "labels" and not self.adapts else "gradients"
 
     def search(self, run: Run) -> None:

@@ -56,7 +56,7 @@ def search_block(
         pixels = to_levels(images) if job.grid else images.new_empty(len(images), 0)
         grid_distance, is_safe = torch.full_like(radius, torch.inf), ~is_open
 
-        for threat in threats:  # each attacks what the last one left standing
+        for threat in threats:  # each attacks the survivors of the last
             is_safe = radius > (torch.inf if threat.eps is None else threat.eps)
             is_spared = is_safe & ~(tests_proof & (threat is threats[-1]))
             _search(job, tracker, where_true(is_open & ~tracker.checked.held & ~is_spared), threat)
@@ -65,9 +65,9 @@ def search_block(
                 pixels[rows], grid_distance[rows] = _on_grid(job, tracker, rows, threat)
 
         broken, adversarial = tracker.checked.held, images
-        startless = blind = cut_short = torch.zeros_like(broken)
+        has_no_start = no_gradient = cut_short = torch.zeros_like(broken)
         if threats:  # a larger eps may move what a smaller one could not, so only the last search counts
-            startless, blind, cut_short = _failures(job, tracker, errors)
+            has_no_start, no_gradient, cut_short = _failures(job, tracker, errors)
             if job.stop == "strongest":
                 adversarial = choose(tracker.likely.held, tracker.likely.points, images)
         adversarial = choose(broken, tracker.checked.points, adversarial)
@@ -78,7 +78,7 @@ def search_block(
                 f"{float(distance[false][0]):.4g}. Trust no certificate of this model, and please report it."
             )
 
-    flags = torch.stack([startless, _mask(errors, labels), skipped, at_goal, broken, torch.ones_like(broken)])
+    flags = torch.stack([has_no_start, _mask(errors, labels), skipped, at_goal, broken, torch.ones_like(broken)])
     found_by = [tracker.stages[stage] for stage in (tracker.checked.stage * broken).tolist()]
     finds, valid = Counter(found_by), is_valid(logits)
     tensors = {
@@ -109,7 +109,7 @@ def search_block(
             labelled=batch.labels is not None,
             spread=float(logit_range(logits)[valid].sum()),
             answered=int(valid.sum()),
-            blind=int(blind.sum()),
+            blind=int(no_gradient.sum()),
             cut_short=int((cut_short & ~is_safe).sum()),
             failures=evaluator.failures - failures,
             passes=evaluator.passes - passes,
@@ -133,7 +133,7 @@ def _clean_pass(job: Job, evaluator: Evaluator, batch: Batch) -> tuple[Tracker, 
 
     logits, errors = evaluator.clean(images, highest, again), list(batch.errors or [""] * len(images))
     prediction = evaluator.prediction(logits).masked_fill(_mask(errors, keys), -1)
-    _fail(errors, ~is_valid(logits), _silence(evaluator))
+    _fail(errors, ~is_valid(logits), _no_answer(evaluator))
     _fail(errors, is_valid(logits) & evaluator.info.constant, UNMOVED)
     labels = prediction.clamp_min(0) if batch.labels is None else batch.labels.to(images.device)
     goal = Goal.of(logits, labels, None if batch.targets is None else batch.targets.to(images.device))
@@ -154,9 +154,9 @@ def _search(job: Job, tracker: Tracker, rows: Tensor, threat: Threat) -> None:
     with run.stage(job.attack.name):
         (job.attack.search if run.bounded else job.attack.search_smallest)(run.branch())
         if job.stop == "smallest":  # each image's closest candidate moves onto the boundary of the user's own model
-            hopeful, finders = tracker.doubtful.merit > tracker.checked.merit, tracker.doubtful.stage.clone()
-            tighten(run.branch(hopeful[rows]), tracker.doubtful.points[hopeful])
-            settled = hopeful & tracker.checked.held & (tracker.checked.stage == tracker.stage)
+            is_closer, finders = tracker.doubtful.merit > tracker.checked.merit, tracker.doubtful.stage.clone()
+            tighten(run.branch(is_closer[rows]), tracker.doubtful.points[is_closer])
+            settled = is_closer & tracker.checked.held & (tracker.checked.stage == tracker.stage)
             tracker.checked.stage[settled] = finders[settled]
             tracker.doubtful.merit[settled] = -torch.inf
         tracker.close()
@@ -179,19 +179,19 @@ def _on_grid(job: Job, found: Tracker, rows: Tensor, threat: Threat) -> tuple[Te
 
 def _failures(job: Job, tracker: Tracker, errors: list[str]) -> tuple[Tensor, Tensor, Tensor]:
     """Adds to `errors`. Returns where the search had no start, had no gradient, and ran out of queries."""
-    evaluator, threat, standing = tracker.evaluator, tracker.threat, tracker.searched & ~tracker.checked.held
-    blind = (tracker.backward > 0) & ~tracker.sighted
-    _fail(errors, standing & tracker.faulty, _silence(evaluator))
-    _fail(errors, standing & blind & (job.attack.needs == "gradients"), NO_GRADIENT)
-    _fail(errors, standing & tracker.startless, NO_START)
+    evaluator, threat, survived = tracker.evaluator, tracker.threat, tracker.searched & ~tracker.checked.held
+    no_gradient = (tracker.backward > 0) & ~tracker.has_gradient
+    _fail(errors, survived & tracker.faulty, _no_answer(evaluator))
+    _fail(errors, survived & no_gradient & (job.attack.needs == "gradients"), NO_GRADIENT)
+    _fail(errors, survived & tracker.has_no_start, NO_START)
     is_flat = (tracker.highest_margin == tracker.lowest_margin) & (tracker.forward > 1) & ~tracker.moved
-    _fail(errors, standing & is_flat, UNMOVED)
+    _fail(errors, survived & is_flat, UNMOVED)
     is_spent = tracker.forward > (threat.queries or torch.inf) - evaluator.eot_samples
-    cut_short = is_spent & (tracker.searched if threat.eps is None else standing)
-    return standing & tracker.startless & ~tracker.faulty, blind & job.attack.adapts, cut_short
+    cut_short = is_spent & (tracker.searched if threat.eps is None else survived)
+    return survived & tracker.has_no_start & ~tracker.faulty, no_gradient & job.attack.adapts, cut_short
 
 
-def _silence(evaluator: Evaluator) -> str:
+def _no_answer(evaluator: Evaluator) -> str:
     return NO_ANSWER if evaluator.failures else NOT_A_NUMBER
 
 

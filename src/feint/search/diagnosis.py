@@ -91,9 +91,9 @@ def _of_the_search(job: Job, result: Result, unsettled: int) -> Iterator[Finding
     yield from job.attack.findings(result.stages)
 
 
-def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
+def _of_the_model(seen: Observations, has_gradients: bool) -> Iterator[Finding]:
     typical_spread = seen.spread / max(1, seen.answered)
-    if is_open and seen.squash is not None:
+    if has_gradients and seen.squash is not None:
         yield Finding(
             "squashed-output",
             f"The model ends in a {seen.squash.replace('_', '-')}, which can flatten gradients.",
@@ -105,7 +105,7 @@ def _of_the_model(seen: Observations, is_open: bool) -> Iterator[Finding]:
             "The model returns probabilities, which can flatten gradients.",
             "Their logarithms were attacked; return logits if you can.",
         )
-    if is_open and not seen.noisy and (typical_spread > HUGE_SPREAD or 0 < typical_spread < TINY_SPREAD):
+    if has_gradients and not seen.noisy and (typical_spread > HUGE_SPREAD or 0 < typical_spread < TINY_SPREAD):
         yield Finding(
             "rescaled-output",
             f"The logits span about {typical_spread:.3g} per image, a scale at which cross-entropy misleads.",

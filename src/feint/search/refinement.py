@@ -16,16 +16,16 @@ def tighten(run: Run, x: Tensor, tolerance: float = 2e-3) -> None:
     A secant search, aimed a little past the boundary. The clean image is the first known failure.
     """
     clean = margin(run.clean_logits, run.goal)
-    state = run.state(delta=x - run.images, aim=2 * run.slack, scale=torch.ones_like(clean))
+    state = run.state(delta=x - run.images, wanted=2 * run.slack, scale=torch.ones_like(clean))
     state.low, state.high = torch.zeros_like(clean), torch.full_like(clean, torch.inf)
     state.last, state.last_margin = state.low, clean
     for step in run.steps(14):
         point = (run.images + per_row(state.scale.to(x.dtype), x) * state.delta).clamp(0, 1)
         margins = run.exact_margin(point)
-        firm = margins > state.aim / 2
+        firm = margins > state.wanted / 2
         state.low, state.high = torch.where(firm, state.low, state.scale), torch.where(firm, state.scale, state.high)
         slope = (margins - state.last_margin) / (state.scale - state.last)
-        root = state.scale + (state.aim - margins) / slope
+        root = state.scale + (state.wanted - margins) / slope
         is_close = (slope > 0) & (state.scale - root < tolerance * state.scale) & (run.access != "labels")
         is_close |= run.norm is L0
         run.retire((firm & is_close) | (state.high - state.low < tolerance * state.low))
@@ -63,21 +63,21 @@ def finish_on_grid(run: Run, x: Tensor, *, gradients: bool) -> None:
             direction = run.uniform(*x.shape[1:]) - 0.5
         length = per_row(state.delta.flatten(1).norm(dim=1), x)
         if run.norm is LINF:
-            push = direction.sign() * per_row(state.radius, x)
+            change = direction.sign() * per_row(state.radius, x)
         else:
-            push = direction * length / per_row(direction.flatten(1).norm(dim=1).clamp_min(1e-30), x)
+            change = direction * length / per_row(direction.flatten(1).norm(dim=1).clamp_min(1e-30), x)
         if not run.bounded:
             grown = state.radius * (1.03 + 0.005 * step)
             state.radius = grown.clamp(max=1) if run.norm is LINF else grown
-        state.delta = run.project(run.images + state.delta + 0.2 * push, state.radius) - run.images
+        state.delta = run.project(run.images + state.delta + 0.2 * change, state.radius) - run.images
 
 
 def _on_grid(run: Run, delta: Tensor, radius: Tensor) -> Tensor:
     """The rounding of the largest multiple of `delta` that stays within `radius`."""
     images = run.images
     if run.norm is LINF:
-        reach = per_row(radius, images) * 255 + 2e-5
-        levels = ((images + delta) * 255).round().clamp((images * 255 - reach).ceil(), (images * 255 + reach).floor())
+        bound = per_row(radius, images) * 255 + 2e-5
+        levels = ((images + delta) * 255).round().clamp((images * 255 - bound).ceil(), (images * 255 + bound).floor())
         return from_levels(levels.clamp(0, 255))
 
     def rounded(scale: Tensor) -> Tensor:

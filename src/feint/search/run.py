@@ -182,7 +182,7 @@ class Run:
 
     def lack_start(self, mask: Tensor) -> None:
         """These rows found no point to start from."""
-        self._tracker.startless[self._rows.owners] = mask
+        self._tracker.has_no_start[self._rows.owners] = mask
         self.retire(mask)
 
     def branch(
@@ -215,20 +215,20 @@ class Run:
         return type(self)(self._tracker, child, precise=precise, trial=self._trial or eps is not None)
 
     def uniform(self, *shape: int) -> Tensor:
-        """Draws in (0, 1), of shape (N, *shape)."""
+        """Random numbers in (0, 1), of shape (N, *shape)."""
         self._rows.keys = random.derive(self._rows.keys, 0)
         return random.uniform(self._rows.keys, shape, self.images.dtype)
 
     def noise(self, members: int, shape: Sequence[int]) -> Tensor:
-        """Normal draws, of shape (N, members, *shape)."""
+        """Normal random numbers, of shape (N, members, *shape)."""
         return random.noise(self.uniform(members), shape)
 
     def random_point(self) -> Tensor:
         return self.project(self.images + self.norm.sample(self.uniform(*self.images.shape[1:]), self.eps))
 
-    def stride(self, x: Tensor, gradient: Tensor) -> Tensor:
-        """A step from x, uphill and about as long as eps."""
-        return self.norm.stride(self.images, x, gradient, self.eps)
+    def full_step(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """A step from x that raises the loss and is about as long as eps."""
+        return self.norm.full_step(self.images, x, gradient, self.eps)
 
     def project(self, x: Tensor, eps: Tensor | None = None) -> Tensor:
         if eps is None and not self.bounded:
@@ -237,7 +237,7 @@ class Run:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Credit the passes spent and the examples found in this block to `name`."""
+        """Attribute the passes spent and the examples found in this block to `name`."""
         tracker, evaluator = self._tracker, self._tracker.evaluator
         if name not in tracker.stages:
             tracker.stages.append(name)
@@ -262,7 +262,7 @@ class Run:
     def submit(self, x: Tensor) -> None:
         """`scores` for a last point that is likely to succeed, so that a search pass would only precede its check."""
         tracker = self._tracker
-        if self.error or tracker.stop != "first" or tracker.evaluator.info.noisy:  # bfloat16 sifts them cheaply
+        if self.error or tracker.stop != "first" or tracker.evaluator.info.noisy:  # a pass in bfloat16 is cheaper
             self.scores(x)
             return
         _, owners, points = self._admit(x, 1)
@@ -305,7 +305,7 @@ class Run:
         return self._margins(x, self._ask(x, where, None, remember=False)) > self.error / 2
 
     def propose(self, x: Tensor, where: Tensor | None = None) -> None:
-        """Hand in points that `fools` has passed."""
+        """Record points for which `fools` was true."""
         if len(rows := where_true(self._wanted(where))) > 0:
             self._tracker.propose(self._rows.owners[rows], x[rows], not self.error)
 
@@ -346,27 +346,27 @@ class Run:
         x: Tensor,
         loss: LossName | Loss = "margin",
         *,
-        rivals: Tensor | None = None,
+        targets: Tensor | None = None,
         smoothing: Tensor | None = None,
     ) -> Probe:
         """Logits, loss and its gradient at x.
 
-        With `rivals` the loss is the lead of that class over the goal's. (N, R) rivals, or a function
+        With `targets` the loss is the margin of that class over the goal's. (N, R) targets, or a function
         that gives (N, R) losses, yield R gradients from one forward pass. `smoothing` is a width per
         row for the backward pass.
         """
         tracker, evaluator = self._tracker, self._tracker.evaluator
         live, owners, points = self._admit(x, evaluator.eot_samples)
         chosen = slice(None) if live is None else live
-        goal, admitted_rivals = self.goal[chosen], None if rivals is None else rivals[chosen]
+        goal, live_targets = self.goal[chosen], None if targets is None else targets[chosen]
 
-        def losses(logits: Tensor, goal: Goal, rivals: Tensor | None) -> Tensor:
-            if rivals is not None:
-                return goal.leads(logits, rivals)
+        def losses(logits: Tensor, goal: Goal, targets: Tensor | None) -> Tensor:
+            if targets is not None:
+                return goal.margins(logits, targets)
             return (LOSSES[loss] if isinstance(loss, str) else loss)(logits, goal)
 
         def objective(logits: Tensor, rows: slice) -> Tensor:
-            return losses(logits, goal[rows], None if admitted_rivals is None else admitted_rivals[rows])
+            return losses(logits, goal[rows], None if live_targets is None else live_targets[rows])
 
         if len(owners) > 0:
             widths = None if smoothing is None else smoothing[chosen]
@@ -376,20 +376,20 @@ class Run:
             tracker.record(owners, points, probe.logits, evaluator.error(self.precise))
             if live is None:
                 return probe
-        values = torch.full_like(losses(self.clean_logits, self.goal, rivals), -torch.inf)
+        values = torch.full_like(losses(self.clean_logits, self.goal, targets), -torch.inf)
         blank = Probe(self.clean_logits, values, x.new_zeros(*values.shape, *x.shape[1:]))
         return blank if live is None or len(owners) == 0 else Probe(*map(spread_over, [live] * 3, probe, blank))
 
-    def _admit(self, x: Tensor, draws: int, where: Tensor | None = None) -> tuple[Tensor | None, Tensor, Tensor]:
+    def _admit(self, x: Tensor, samples: int, where: Tensor | None = None) -> tuple[Tensor | None, Tensor, Tensor]:
         """Charge for the points that may be evaluated: their mask (None for all), owners and pixels."""
         if x.shape[:1] + x.shape[-3:] != self.images.shape:
             raise ValueError(f"x has the shape {tuple(x.shape)}, not {tuple(self.images.shape)}: keep it in `state`")
         tracker, owners, limit = self._tracker, _per_point(self._rows.owners, x), self._limit
         wanted = self._wanted(where)
-        live = tracker.admit(owners, draws, None if limit is None else _per_point(limit, x)) & _per_point(wanted, x)
+        live = tracker.admit(owners, samples, None if limit is None else _per_point(limit, x)) & _per_point(wanted, x)
         x = x.flatten(0, -4)
         mask, owners, x = (None, owners, x) if live.all() else (live, owners[live], x[live])
-        tracker.charge(tracker.forward, owners, draws)
+        tracker.charge(tracker.forward, owners, samples)
         return mask, owners, x
 
 

@@ -24,11 +24,13 @@ class StartingPoints:
 
     def pick(self, goal: Goal, attempt: int) -> tuple[Tensor, Tensor]:
         """The rows for which there is an image that should meet the goal, and those images."""
-        labels, turns = self._labels
-        pool = where_true(turns == attempt) if goal.targeted else turns.argsort(stable=True)[attempt::4][:8]
-        fits = ((labels[pool] == goal.classes.cpu()[:, None]) == goal.targeted) | (labels[pool] < 0)
+        labels, occurrences = self._labels
+        candidates = (
+            where_true(occurrences == attempt) if goal.targeted else occurrences.argsort(stable=True)[attempt::4][:8]
+        )
+        fits = ((labels[candidates] == goal.classes.cpu()[:, None]) == goal.targeted) | (labels[candidates] < 0)
         found = fits.any(1)
         if not found.any():
             return found, torch.empty(0)
-        distinct, rows = pool[fits[found].byte().argmax(1)].unique(return_inverse=True)
+        distinct, rows = candidates[fits[found].byte().argmax(1)].unique(return_inverse=True)
         return found, self.load(distinct.tolist())[rows]

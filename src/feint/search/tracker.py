@@ -81,7 +81,7 @@ class Tracker:
         self.slack = evaluator.slack(self.clean_logits)
         self.likely, self.doubtful = Best(self.images, self.slack), Best(self.images, self.slack)
         self.forward, self.backward = torch.zeros_like(self.checks), torch.zeros_like(self.checks)
-        self.faulty, self.sighted, self.startless, self.moved = (torch.zeros_like(self.firm) for _ in range(4))
+        self.faulty, self.has_gradient, self.has_no_start, self.moved = (torch.zeros_like(self.firm) for _ in range(4))
         self.searched = torch.zeros_like(self.firm).index_fill(0, rows, True)
         self.done = ~self.searched
         self.highest_margin = torch.full_like(self.slack, -torch.inf)
@@ -103,15 +103,15 @@ class Tracker:
         done = self.done[owners] | self.evaluator.down
         return done if limit is None else done | (self.forward[owners] > limit - self.evaluator.eot_samples)
 
-    def admit(self, owners: Tensor, draws: int, limit: Tensor | None) -> Tensor:
+    def admit(self, owners: Tensor, samples: int, limit: Tensor | None) -> Tensor:
         """The rows that may go through the model: their image is not done and can pay for them."""
         live = ~self.done[owners] & (not self.evaluator.down)
         if limit is None:
             return live
-        spent = self.forward.index_add(0, owners, torch.ones_like(owners, dtype=torch.int32), alpha=draws)[owners]
+        spent = self.forward.index_add(0, owners, torch.ones_like(owners, dtype=torch.int32), alpha=samples)[owners]
         if (spent <= limit).all():
             return live
-        return live & (self.forward[owners] + (occurrence(owners) + 1) * draws <= limit)
+        return live & (self.forward[owners] + (occurrence(owners) + 1) * samples <= limit)
 
     def repeats(self, owners: Tensor, counter: Tensor) -> Again:
         """The model has seen the images of a call that raised, so each repeat is charged too."""
@@ -132,8 +132,8 @@ class Tracker:
         self.stage_costs[stage] = before[0] + passes, before[1] + seconds
 
     def note_gradients(self, owners: Tensor, gradients: Tensor) -> None:
-        if not self.sighted[owners].all():
-            self.sighted[owners[gradients.flatten(1).any(1)]] = True
+        if not self.has_gradient[owners].all():
+            self.has_gradient[owners[gradients.flatten(1).any(1)]] = True
 
     def validate(self, owners: Tensor, logits: Tensor) -> Tensor | None:
         """The rows that got an answer, or None if all did."""
@@ -189,10 +189,10 @@ class Tracker:
     def _check_in_passing(self, owners: Tensor, x: Tensor) -> None:
         self.check(owners, x, self.stage)
         # A check that does not end the search has told the attacker something, so it is a query.
-        draws = self.evaluator.votes
-        queries = ~self.done[owners] & (self.forward[owners] + draws <= (self.threat.queries or UNLIMITED))
-        self.charge(self.forward, owners[queries], draws)
-        self.charge(self.checks, owners[~queries], draws)
+        samples = self.evaluator.votes
+        queries = ~self.done[owners] & (self.forward[owners] + samples <= (self.threat.queries or UNLIMITED))
+        self.charge(self.forward, owners[queries], samples)
+        self.charge(self.checks, owners[~queries], samples)
 
     def check_directly(self, owners: Tensor, x: Tensor) -> None:
         """For points that no search pass has seen."""
@@ -200,7 +200,7 @@ class Tracker:
         self.moved[owners] |= (logits != self.clean_logits[owners]).any(1)
 
     def check(self, owners: Tensor, x: Tensor, stage: Tensor | int) -> Tensor:
-        """Put x to the user's own model and keep the successes. The caller charges for it."""
+        """Evaluate x on the user's own model and keep the successes. The caller charges for it."""
         logits, goal = self.evaluator.exact(x, self.repeats(owners, self.checks)), self.goal[owners]
         self.faulty[owners[~is_valid(logits)]] = True
         margins = margin(logits, goal)
@@ -224,7 +224,7 @@ class Tracker:
                 self._check_last(waiting, waiting.merit > self.checked.merit)
         elif self.stop == "strongest":
             self._check_last(self.likely, self.likely.held)
-        if self.evaluator.info.noisy:  # a narrow win was picked from many tries, so it must win again
+        if self.evaluator.info.noisy:  # a narrow success was picked from many tries, so it is checked again
             narrow = self.checked.held & ~self.firm & self.searched
             self.checked.merit[narrow] = -torch.inf
             self._check_last(self.checked, narrow)

@@ -1,26 +1,18 @@
-"""Making a model sturdier: the objectives, and the one loop that trains on them."""
+"""Robust training: the objectives, and the one loop that trains on them."""
 
-from feint.training.adversarial import PGD, TRADES, Fast
-from feint.training.certifiable import HKR, AutoHKR, Noise
-from feint.training.game import CatAndMouse
-from feint.training.objectives import FGSM, Objective, Standard
-from feint.training.tuning import DeepFool
+from feint.training.adversarial import PGD as PGD
+from feint.training.adversarial import TRADES as TRADES
+from feint.training.adversarial import Fast as Fast
+from feint.training.cat_and_mouse import CatAndMouse as CatAndMouse
+from feint.training.certifiable import HKR as HKR
+from feint.training.certifiable import AutoHKR as AutoHKR
+from feint.training.certifiable import Noise as Noise
+from feint.training.deepfool import DeepFool as DeepFool
+from feint.training.objectives import FGSM as FGSM
+from feint.training.objectives import Objective as Objective
+from feint.training.objectives import Standard as Standard
 
 METHODS: dict[str, type[Objective]] = {
     method.name: method for method in (Standard, FGSM, Fast, PGD, TRADES, DeepFool, CatAndMouse, HKR, AutoHKR, Noise)
 }
-
-__all__ = [
-    "FGSM",
-    "HKR",
-    "METHODS",
-    "PGD",
-    "TRADES",
-    "AutoHKR",
-    "CatAndMouse",
-    "DeepFool",
-    "Fast",
-    "Noise",
-    "Objective",
-    "Standard",
-]
+__all__ = ["METHODS", "Objective", *(method.__name__ for method in METHODS.values())]

@@ -8,56 +8,58 @@ from torch.nn import functional
 
 from feint.core.findings import Finding
 from feint.core.settings import setting
-from feint.training.objectives import USUAL_REACH, WATCHING_STEPS, Objective, mixed_loss
+from feint.training.objectives import TOTAL_STEP_SIZE, VALIDATION_STEPS, Objective, mixed_loss
 from feint.training.state import Metrics, TrainState, away_from, load_weights, weights_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guarded(Objective):
-    """A short attack, watched for catastrophic overfitting: a model that learns to mislead just that attack.
+class ShortAttack(Objective):
+    """Training on a short attack, with a check for catastrophic overfitting: robustness to that attack alone.
 
-    When that sets in, the weights go back to the last sound epoch, and the attack takes more and smaller steps.
+    When that sets in, the weights go back to the last good epoch, and the attack takes more and smaller steps.
     """
 
     gap: float = setting(0.15, "how far accuracy under PGD-10 may fall below that under the attack trained on")
 
     def first_attack(self) -> tuple[int, float]:
-        """Its steps, and their size as a share of eps."""
+        """The number of steps at the start, and their size as a share of eps."""
         raise NotImplementedError
 
     def attack(self, state: TrainState) -> tuple[int, float]:
         if "steps" not in state.memory:
             return self.first_attack()
-        return int(state.memory["steps"]), USUAL_REACH / int(state.memory["steps"])
+        return int(state.memory["steps"]), TOTAL_STEP_SIZE / int(state.memory["steps"])
 
     def review(self, state: TrainState, epoch: int) -> Metrics:
-        move, weights = super().review(state, epoch), weights_of(state.classifier)
+        metrics, weights = super().review(state, epoch), weights_of(state.classifier)
         steps, step_size = self.attack(state)
         best = max((earlier.attacked for earlier in state.history), default=0)
         # An undefended model shows the gap too, so accuracy must also have fallen, or be next to nothing.
-        is_suspect = epoch > 0 and steps < WATCHING_STEPS and move.attacked < max(0.05, 0.8 * best)
-        if is_suspect and (own := state.accuracy_under(steps, step_size)) - move.attacked > self.gap:
+        is_suspect = epoch > 0 and steps < VALIDATION_STEPS and metrics.attacked < max(0.05, 0.8 * best)
+        if is_suspect and (own := state.accuracy_under(steps, step_size)) - metrics.attacked > self.gap:
             load_weights(state.classifier, {name: state.memory[f"sound.{name}"] for name in weights})
             state.memory["steps"] = torch.tensor(more := max(4, 2 * steps))
-            cause = f"After epoch {epoch}, the attack trained on left {own:.0%} right but PGD-10 {move.attacked:.0%}."
-            remedy = f"The weights went back to the last sound epoch, and any further ones used {more} steps."
+            cause = (
+                f"After epoch {epoch}, the attack trained on left {own:.0%} right but PGD-10 {metrics.attacked:.0%}."
+            )
+            remedy = f"The weights went back to the last good epoch, and any further ones used {more} steps."
             state.findings.append(Finding("catastrophic-overfitting", cause, remedy))
-            return move
+            return metrics
         state.memory |= {f"sound.{name}": value for name, value in weights.items()}
-        return move
+        return metrics
 
 
 @dataclass(frozen=True, kw_only=True)
-class Iterated(Guarded):
+class MultiStep(ShortAttack):
     steps: int = setting(5, "gradient steps", least=1)
-    reach: float = setting(USUAL_REACH, "the steps' total length, as a multiple of eps", least=1)
+    reach: float = setting(TOTAL_STEP_SIZE, "the sum of the step sizes, as a multiple of eps", least=1)
 
     def first_attack(self) -> tuple[int, float]:
         return self.steps, self.reach / self.steps
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(Iterated):
+class PGD(MultiStep):
     """The loss at the worst point that PGD finds (Madry et al., 2018)."""
 
     name = "pgd"
@@ -71,7 +73,7 @@ class PGD(Iterated):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fast(Guarded):
+class Fast(ShortAttack):
     """One step from a random start (Wong et al., 2020)."""
 
     name = "fast"
@@ -86,7 +88,7 @@ class Fast(Guarded):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRADES(Iterated):
+class TRADES(MultiStep):
     """The clean loss, plus how far the answer can be moved (Zhang et al., 2019)."""
 
     name = "trades"

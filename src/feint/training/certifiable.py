@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from feint.core.settings import setting
-from feint.generators.fitting import warm_cosine
+from feint.generators.fitting import warmup_cosine
 from feint.lipschitz import losses
 from feint.training.objectives import Objective, mixed_loss
 from feint.training.state import TrainState
 
-MARGIN_RATE, LEAST_MARGIN = 0.05, 0.01
+MARGIN_LEARNING_RATE, LEAST_MARGIN = 0.05, 0.01
 Form = Literal["softmax", "one-versus-all"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transport(Objective):
+class HKRObjective(Objective):
     form: Form = setting("softmax", "for more than two classes; two get the binary loss")
     temperature: float = setting(5.0, "of the softmax over the wrong classes")
 
     def terms(self, logits: Tensor, labels: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, float]:
-        """Transport and hinge, and the hinge's slope in the margin for an image that is wholly inside it."""
+        """The transport and hinge terms, and the hinge's slope in the margin for an image that is wholly inside it."""
         if (classes := logits.shape[1]) == 2:
             return *losses.binary((logits[:, 1] - logits[:, 0]) / 2, labels == 1, margin), 1
         if self.form == "softmax":
@@ -32,7 +32,7 @@ class Transport(Objective):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HKR(Transport):
+class HKR(HKRObjective):
     """The hKR loss, for a 1-Lipschitz network (Serrurier et al., 2022)."""
 
     name = "hkr"
@@ -46,7 +46,7 @@ class HKR(Transport):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AutoHKR(Transport):
+class AutoHKR(HKRObjective):
     """The hKR loss with margins that are learnt, so that a share alpha of the images ends inside them."""
 
     name = "hkr-auto"
@@ -59,11 +59,13 @@ class AutoHKR(Transport):
         margins = state.memory.get("margins", x.new_full((count,), LEAST_MARGIN)).to(x).requires_grad_()
         own = margins[y % count]
         transport, hinge, slope = self.terms(logits, y, own)
-        pressure = (hinge - self.alpha * slope * own).mean()
-        (gradient,) = torch.autograd.grad(pressure, margins, retain_graph=True)
-        rate = MARGIN_RATE * count * math.sqrt(warm_cosine(state.done))
-        state.memory["margins"] = (margins.detach() - rate * state.agreed(gradient)).clamp_min(LEAST_MARGIN)
-        return (self.alpha * transport.mean() + pressure) / (1 + self.alpha)
+        margin_loss = (hinge - self.alpha * slope * own).mean()
+        (gradient,) = torch.autograd.grad(margin_loss, margins, retain_graph=True)
+        learning_rate = MARGIN_LEARNING_RATE * count * math.sqrt(warmup_cosine(state.done))
+        state.memory["margins"] = (margins.detach() - learning_rate * state.all_reduce(gradient)).clamp_min(
+            LEAST_MARGIN
+        )
+        return (self.alpha * transport.mean() + margin_loss) / (1 + self.alpha)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from feint.core.files import write_whole
 from feint.core.findings import Finding
 from feint.core.geometry import Geometry
 from feint.core.modules import copied
-from feint.engine.isolation import borrowed
+from feint.engine.isolation import isolated
 from feint.errors import first_line
 from feint.models.networks import Network
 from feint.models.trained import CARD, FORMAT_VERSION, PROGRAM, WEIGHTS
@@ -34,7 +34,7 @@ def is_altered(model: nn.Module) -> bool:
 def answer_alike(first: nn.Module, second: nn.Module, images: Tensor) -> bool:
     scores = []
     for classifier in map(Classifier, (first, second)):
-        with borrowed(classifier, 0):
+        with isolated(classifier, 0):
             scores.append(classifier(images.clone()))
     size = float(scores[0].nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(scores[0], scores[1], rtol=1e-3, atol=1e-4 * size, equal_nan=True)
@@ -47,7 +47,7 @@ def write_model(folder: Path, classifier: Classifier, sample: Tensor) -> list[Fi
     is_named = not is_altered(model)
     card = {
         "format_version": FORMAT_VERSION,
-        "network": dataclasses.asdict(model.blueprint) if is_named and isinstance(model, Network) else None,
+        "network": dataclasses.asdict(model.architecture) if is_named and isinstance(model, Network) else None,
         "hub": classifier.hub if is_named else None,
         "mean": None if classifier.mean is None else classifier.mean.flatten().tolist(),
         "std": None if classifier.std is None else classifier.std.flatten().tolist(),
@@ -61,7 +61,7 @@ def write_model(folder: Path, classifier: Classifier, sample: Tensor) -> list[Fi
         return []
     try:
         bare, sample = copied(Classifier(model)).cpu().to(memory_format=torch.contiguous_format), sample.cpu()
-        with borrowed(bare, 0):
+        with isolated(bare, 0):
             bare(sample.clone())  # a cache that is filled while tracing would hold no values
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attribute")  # a pruned layer sets its weight in each pass

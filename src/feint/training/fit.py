@@ -23,22 +23,22 @@ from feint.core.random import seeded
 from feint.core.result import Reported, Result
 from feint.core.threat import Threat
 from feint.errors import InputError
-from feint.generators.fitting import Advance, Pool
+from feint.generators.fitting import Advance, TrainingSet
 from feint.lipschitz.constraint import constrain, release
-from feint.models.networks import Blueprint, Network, is_lipschitz
+from feint.models.networks import Architecture, Network, is_lipschitz
 from feint.search.block import search_all
 from feint.search.job import Job
 from feint.training import Objective, export
-from feint.training.certifiable import Transport
+from feint.training.certifiable import HKRObjective
 from feint.training.collapse import collapse
 from feint.training.loop import Loop, Schedule
 from feint.training.state import Metrics, TrainState, load_weights, training_mode, weights_of
 
 NEW = "new:"
-MOST_AUDITED, MOST_WATCHED = 1000, 256
-TUNING_RATE, FRESH_RATE = 3e-4, 4e-3
-# Without batch norm, a higher rate kills ReLUs. Orthogonal weights cannot die, and can take more.
-OWN_RATES = {"new:lenet": 1e-3, "new:mlp": 5e-4, "new:lipschitz-cnn": 1.5e-2}
+MOST_AUDITED, MOST_VALIDATED = 1000, 256
+FINE_TUNING_LEARNING_RATE, NEW_LEARNING_RATE = 3e-4, 4e-3
+# Without batch norm, a higher learning rate leaves dead ReLUs. Orthogonal weights can take a higher one.
+LEARNING_RATES = {"new:lenet": 1e-3, "new:mlp": 5e-4, "new:lipschitz-cnn": 1.5e-2}
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ class Trained(Reported):
 
     @property
     def conclusive(self) -> bool:
-        return not any(finding.inconclusive for finding in self.warnings) and (
-            self.after is None or self.after.conclusive
-        )
+        is_settled = self.after is None or self.after.conclusive
+        return is_settled and not any(finding.inconclusive for finding in self.warnings)
 
 
 @dataclass(frozen=True)
@@ -86,14 +85,16 @@ class Plan:
         fresh = isinstance(model, str) and model.startswith(NEW)
         if fresh and objective.name == "deepfool":
             raise InputError("deepfool fine-tunes a model that is trained already; train one with standard first.")
-        usual_rate = (OWN_RATES.get(str(model), FRESH_RATE) if fresh else TUNING_RATE) * objective.rate_share
-        epochs, rate = objective.usual_epochs if epochs is None else epochs, usual_rate if rate is None else rate
+        if rate is None:
+            usual = LEARNING_RATES.get(str(model), NEW_LEARNING_RATE) if fresh else FINE_TUNING_LEARNING_RATE
+            rate = usual * objective.learning_rate_factor
+        epochs = objective.usual_epochs if epochs is None else epochs
         return cls(objective, threat, Schedule(epochs, batch, rate, augment), seed)
 
 
 def new_network(spec: str, shape: torch.Size, classes: int, seed: int) -> Network:
     with seeded(seed, torch.device("cpu")):
-        return Network(Blueprint(spec.removeprefix(NEW), (shape[0], shape[1], shape[2]), max(2, classes)))
+        return Network(Architecture(spec.removeprefix(NEW), (shape[0], shape[1], shape[2]), max(2, classes)))
 
 
 @contextmanager
@@ -120,23 +121,23 @@ def train_copy(
     """The model is written to the checkpoint's folder."""
     if original.access != "gradients" or not list(original.parameters()):
         raise InputError("Training needs a PyTorch model with weights.")
-    if isinstance(plan.objective, Transport) and not _has_bounded_slope(original):
+    if isinstance(plan.objective, HKRObjective) and not _is_constrained(original):
         raise InputError(
             f"{plan.objective.name} has no minimum unless the network is constrained: use new:lipschitz-cnn, "
             "new:lipschitz-mlp, or deel-torchlip's layers."
         )
-    pool = Pool.of(learning)
+    data = TrainingSet.of(learning)
     device = accelerator.device if accelerator.num_processes > 1 else original.device
-    kept, watched = map(torch.tensor, split(len(pool), 0.05, plan.seed, MOST_WATCHED))
+    kept, validation = map(torch.tensor, split(len(data), 0.05, plan.seed, MOST_VALIDATED))
     if len(kept) < 2 * accelerator.num_processes:
         raise InputError(f"There are too few images to train on: {len(kept)}.")
     with torch.inference_mode(False), torch.enable_grad():
         with seeded(plan.seed, device):
             classifier = _trainable(original, device)
-        sample = pool.pixels(watched, device), pool.classes[watched].to(device)
+        sample = data.pixels(validation, device), data.classes[validation].to(device)
         with seeded(plan.seed, device):
-            state = TrainState(classifier, plan.threat.norm, plan.threat.eps or 0, pool.take(kept), sample, plan.seed)
-        state.evaluator.require_class(int(pool.classes.max()))
+            state = TrainState(classifier, plan.threat.norm, plan.threat.eps or 0, data.take(kept), sample, plan.seed)
+        state.evaluator.require_class(int(data.classes.max()))
         Loop(accelerator, state, plan.objective, plan.schedule).run(checkpoint, advance)
     classifier = accelerator.unwrap_model(classifier, keep_fp32_wrapper=False)
     if state.is_constrained:
@@ -146,14 +147,14 @@ def train_copy(
     if not accelerator.is_main_process:
         return Trained(classifier, state.history, state.findings, len(kept), None, None)
     if checkpoint is not None:
-        state.findings += export.write_model(checkpoint.path.parent, classifier, pool.pixels(slice(2), device))
+        state.findings += export.write_model(checkpoint.path.parent, classifier, data.pixels(slice(2), device))
     job = Job(Audit(), (plan.threat,), "first", plan.seed)
     before, after = (search_all(job, model, judging(), images=False) for model in (original, classifier))
     state.findings += collapse(after.clean_prediction, after.labels, classifier.class_names)
     return Trained(classifier, state.history, state.findings, len(kept), before, after)
 
 
-def _has_bounded_slope(classifier: Classifier) -> bool:
+def _is_constrained(classifier: Classifier) -> bool:
     return is_lipschitz(classifier.model) or any(map(parametrize.is_parametrized, classifier.modules()))
 
 

@@ -16,7 +16,7 @@ from feint.core.random import seeded
 from feint.engine.isolation import autocast
 from feint.engine.outputs import as_table
 from feint.errors import InputError
-from feint.generators.fitting import Advance, augmented, warm_cosine
+from feint.generators.fitting import Advance, augmented, warmup_cosine
 from feint.lipschitz.constraint import keep_orthogonal, renew_weights
 from feint.training.objectives import Objective
 from feint.training.state import Metrics, TrainState, training_mode
@@ -26,7 +26,7 @@ WEIGHT_DECAY = 0.05
 
 @dataclass(frozen=True)
 class Schedule:
-    """AdamW, with a rate that warms up and then falls along a cosine. `batch` is for all the processes together."""
+    """`rate` is AdamW's peak learning rate, after a warm-up and before a cosine decay. `batch` is for all processes."""
 
     epochs: int
     batch: int
@@ -35,12 +35,12 @@ class Schedule:
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batch < 2 or not 0 < self.rate < math.inf:
-            raise InputError("Training needs at least 1 epoch, a batch of at least 2, and a rate above 0.")
+            raise InputError("Training needs at least 1 epoch, a batch of at least 2, and a learning rate above 0.")
 
 
 @dataclass(frozen=True)
-class Progress:
-    """Within an epoch. `loss` is the sum over its steps."""
+class EpochProgress:
+    """`loss` is the sum over the steps so far."""
 
     steps: int = 0
     loss: float = 0.0
@@ -62,71 +62,66 @@ class Loop:
         if state.is_constrained:
             keep_orthogonal(classifier, self.optimiser)
         self._model, self._stepper = accelerator.prepare(classifier, self.optimiser)
-        state.forward, state.agreed = self._forward, partial(accelerator.reduce, reduction="mean")
+        state.forward, state.all_reduce = self._forward, partial(accelerator.reduce, reduction="mean")
 
-    def run(self, checkpoint: Checkpoint | None, advance: Advance | None) -> None:
+    def run(self, checkpoint: Checkpoint | None, advance: Advance) -> None:
         state, device = self.state, self.state.classifier.device
         with seeded(state.seed, device):
             for precise in (False, True):  # the fast path is chosen now, whether or not the run is resumed
-                state.evaluator.scores(state.watched[0][:2], precise)
+                state.evaluator.scores(state.validation[0][:2], precise)
             self.objective.prepare(state)
-        progress = Progress()
+        progress = EpochProgress()
         if checkpoint is not None and (stored := checkpoint.read()) is not None:
             groups, notes = stored
             with training_mode(self._model):
                 restore_learning(groups, state.classifier, self.optimiser, state.memory)
-            state.history = [Metrics(**move) for move in notes["history"]]
+            state.history = [Metrics(**metrics) for metrics in notes["history"]]
             state.findings = [Finding(**finding) for finding in notes["findings"]]
-            progress = Progress(**notes.get("progress", {}))
+            progress = EpochProgress(**notes.get("progress", {}))
         checkpoint = checkpoint if self.accelerator.is_main_process else None
         first = state.history[-1].epoch + 1 if state.history else 0
-        if advance is not None:
-            advance(max(0, first - 1) / self.schedule.epochs)
+        advance(max(0, first - 1) / self.schedule.epochs)
         for epoch in range(first, self.schedule.epochs + 1):
             start = time.perf_counter() - progress.seconds
-            loss, progress = self._epoch(epoch, progress, checkpoint, advance) if epoch else None, Progress()
+            loss, progress = self._epoch(epoch, progress, checkpoint, advance) if epoch else None, EpochProgress()
             # Every process must take the same decisions, so each reviews the first one's model with the same seed.
             with seeded(state.seed + epoch, device):
-                move = self.objective.review(state, epoch)
-                state.history.append(replace(move, loss=loss, seconds=time.perf_counter() - start))
-                self._note(self.objective.respond(state), start)
+                metrics = self.objective.review(state, epoch)
+                state.history.append(replace(metrics, loss=loss, seconds=time.perf_counter() - start))
+                if (turn := self.objective.attackers_turn(state)) is not None:
+                    state.history.append(replace(turn, seconds=time.perf_counter() - start - state.history[-1].seconds))
             if checkpoint is not None:
                 with training_mode(self._model):
                     self._store(checkpoint, progress)
 
-    def _store(self, checkpoint: Checkpoint, progress: Progress) -> None:
+    def _store(self, checkpoint: Checkpoint, progress: EpochProgress) -> None:
         state = self.state
         notes = {"history": state.history, "findings": state.findings, "progress": progress}
         checkpoint.write(learning_state(state.classifier, self.optimiser, state.memory), notes)
 
-    def _note(self, move: Metrics | None, start: float) -> None:
-        if move is not None:
-            spent = time.perf_counter() - start - self.state.history[-1].seconds
-            self.state.history.append(replace(move, seconds=spent))
-
-    def _epoch(self, epoch: int, earlier: Progress, checkpoint: Checkpoint | None, advance: Advance | None) -> float:
+    def _epoch(self, epoch: int, earlier: EpochProgress, checkpoint: Checkpoint | None, advance: Advance) -> float:
         state, schedule, accelerator = self.state, self.schedule, self.accelerator
         device, start = state.classifier.device, time.perf_counter() - earlier.seconds
-        pool = self.objective.images(state)
-        if pool is not state.pool:  # these were made by the model as it was when the epoch began
+        train_set = self.objective.images(state)
+        if train_set is not state.train_set:  # these were made by the model as it was when the epoch began
             checkpoint = None
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(hash((state.seed, epoch))))
+        order = torch.randperm(len(train_set), generator=torch.Generator().manual_seed(hash((state.seed, epoch))))
         # Equal parts, so that none is left with a single image, on which batch norm fails.
         batches = order.tensor_split(max(1, len(order) // max(schedule.batch, 2 * accelerator.num_processes)))
-        total, advance = torch.tensor(earlier.loss, device=device), advance or (lambda share: None)
+        total = torch.tensor(earlier.loss, device=device)
         advance(earlier.steps / len(batches) / schedule.epochs)
         with training_mode(self._model):
             for number in range(earlier.steps, len(batches)):
                 state.done = (epoch - 1 + number / len(batches)) / schedule.epochs
                 rows = batches[number][accelerator.process_index :: accelerator.num_processes]
                 with seeded(hash((state.seed, epoch, number, accelerator.process_index)), device):
-                    total += self._step(pool.pixels(rows, device), pool.classes[rows].to(device))
+                    total += self._step(train_set.pixels(rows, device), train_set.classes[rows].to(device))
                 advance(1 / len(batches) / schedule.epochs)
                 if checkpoint is not None and checkpoint.is_due:
-                    self._store(checkpoint, Progress(number + 1, float(total), time.perf_counter() - start))
+                    self._store(checkpoint, EpochProgress(number + 1, float(total), time.perf_counter() - start))
             renew_weights(state.classifier)
         if not math.isfinite(mean := float(total) / len(batches)):
-            raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower rate.")
+            raise InputError(f"The loss became {mean} in epoch {epoch}; try a lower learning rate.")
         return mean
 
     def _step(self, x: Tensor, y: Tensor) -> Tensor:
@@ -134,13 +129,13 @@ class Loop:
         state, schedule = self.state, self.schedule
         loss = self.objective.loss(state, augmented(x) if schedule.augment else x, y)
         for group in self.optimiser.param_groups:
-            group["lr"] = schedule.rate * warm_cosine(state.done)
+            group["lr"] = schedule.rate * warmup_cosine(state.done)
         self._stepper.zero_grad()
         self.accelerator.backward(loss)
         self._stepper.step()
         if self.accelerator.num_processes > 1:
             broadcast(list(state.classifier.buffers()))
-        return state.agreed(loss.detach())
+        return state.all_reduce(loss.detach())
 
     def _forward(self, x: Tensor) -> Tensor:
         own_choice = self.state.evaluator.reduced and self.accelerator.mixed_precision == "no"

@@ -8,34 +8,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from feint.core.settings import Settings, setting
-from feint.generators.fitting import Pool
+from feint.generators.fitting import TrainingSet
 from feint.training.state import Metrics, TrainState, away_from
 
-USUAL_REACH, WATCHING_STEPS = 2.5, 10
+TOTAL_STEP_SIZE, VALIDATION_STEPS = 2.5, 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective(Settings):
     usual_epochs: ClassVar[int] = 10
-    rate_share: ClassVar[float] = 1.0
-    """Of the usual learning rate."""
+    learning_rate_factor: ClassVar[float] = 1.0
+    """It multiplies the default learning rate."""
 
     def prepare(self, state: TrainState) -> None:
-        """Once, on the model as it was given."""
+        """Called once, on the model as it was given."""
 
-    def images(self, state: TrainState) -> Pool:
-        """For the coming epoch."""
-        return state.pool
+    def images(self, state: TrainState) -> TrainingSet:
+        """The images for the coming epoch."""
+        return state.train_set
 
     def loss(self, state: TrainState, x: Tensor, y: Tensor) -> Tensor:
         return functional.cross_entropy(state.forward(x), y)
 
     def review(self, state: TrainState, epoch: int) -> Metrics:
-        """At the start and after each epoch."""
-        attacked = state.accuracy_under(WATCHING_STEPS, USUAL_REACH / WATCHING_STEPS)
-        return Metrics(epoch, "defender", None, state.accuracy(state.watched[0]), attacked)
+        """Validation, at the start and after each epoch."""
+        attacked = state.accuracy_under(VALIDATION_STEPS, TOTAL_STEP_SIZE / VALIDATION_STEPS)
+        return Metrics(epoch, "defender", None, state.accuracy(state.validation[0]), attacked)
 
-    def respond(self, state: TrainState) -> Metrics | None:
+    def attackers_turn(self, state: TrainState) -> Metrics | None:
         """The attacker's turn after each review, if it has one."""
         return None
 

@@ -15,7 +15,7 @@ from feint.core.modules import set_mode
 from feint.core.norms import Norm
 from feint.engine.evaluator import Evaluator, Objective
 from feint.engine.surrogates import surrogate
-from feint.generators.fitting import Pool
+from feint.generators.fitting import TrainingSet
 from feint.models.networks import is_lipschitz
 
 WARM_UP = 0.1  # the share of the run over which eps grows to its full size
@@ -23,9 +23,9 @@ WARM_UP = 0.1  # the share of the run over which eps grows to its full size
 
 @dataclass(frozen=True)
 class Metrics:
-    """The model on the watched images, after an epoch or a turn of the attacker. Epoch 0 is the start.
+    """The model's accuracy on the validation images, after an epoch or a turn of the attacker. Epoch 0 is the start.
 
-    `attacked` is the accuracy under PGD-10, or under the game's newest perturbation.
+    `attacked` is the accuracy under PGD-10, or under the newest perturbation of cat-and-mouse.
     """
 
     epoch: int
@@ -44,8 +44,8 @@ class TrainState:
     classifier: Classifier
     norm: Norm
     eps: float
-    pool: Pool
-    watched: tuple[Tensor, Tensor]  # images and labels that are neither trained nor audited on
+    train_set: TrainingSet
+    validation: tuple[Tensor, Tensor]  # images and labels that are neither trained nor audited on
     seed: int
     history: list[Metrics] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -53,9 +53,9 @@ class TrainState:
     done: float = 0.0
 
     def __post_init__(self) -> None:
-        self.evaluator = surrogate(self.classifier, self.watched[0])
+        self.evaluator = surrogate(self.classifier, self.validation[0])
         self.forward: Callable[[Tensor], Tensor] = self.classifier
-        self.agreed: Callable[[Tensor], Tensor] = lambda value: value  # the mean over the processes
+        self.all_reduce: Callable[[Tensor], Tensor] = lambda value: value  # the mean over the processes
 
     @property
     def is_constrained(self) -> bool:
@@ -84,11 +84,10 @@ class TrainState:
     ) -> Tensor:
         """PGD on the fast path, with every step taken. `step_size` and the random `start` are shares of eps."""
         bound = x.new_full((len(x), 1, 1, 1), self.radius if eps is None else eps)
-        point = (
-            self.norm.project(x, x + self.norm.sample(torch.rand_like(x).clamp_min_(1e-7), start * bound), bound)
-            if start
-            else x
-        )
+        point = x
+        if start:
+            noise = self.norm.sample(torch.rand_like(x).clamp_min_(1e-7), start * bound)
+            point = self.norm.project(x, x + noise, bound)
         with self.evaluating() as evaluator:
             for _ in range(steps):
                 ascent = self.norm.ascent(evaluator.gradients(point, objective)[2])
@@ -96,12 +95,12 @@ class TrainState:
         return point
 
     def accuracy(self, x: Tensor) -> float:
-        """On a version of the watched images."""
+        """The accuracy on x, which is a version of the validation images."""
         with self.evaluating() as evaluator:
-            return float((evaluator.scores(x, precise=True).argmax(1) == self.watched[1]).float().mean())
+            return float((evaluator.scores(x, precise=True).argmax(1) == self.validation[1]).float().mean())
 
     def accuracy_under(self, steps: int, step_size: float) -> float:
-        x, y = self.watched
+        x, y = self.validation
         return self.accuracy(self.perturbed(x, away_from(y), steps, step_size, eps=self.eps))
 
 

@@ -12,15 +12,15 @@ from feint.core.rows import per_row
 from feint.core.settings import setting
 from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
-from feint.generators.base import Purpose
-from feint.generators.fitting import Learner, warm_cosine
+from feint.generators.base import PerturbationSpec
+from feint.generators.fitting import FitState, warmup_cosine
 from feint.generators.perturbers import Pattern, tile_of, tiled
-from feint.universals.method import Method, unfooled
+from feint.universals.method import Method, capped
 
 
 def _moved(pattern: Pattern, delta: Tensor, change: Tensor) -> Tensor:
     """`delta + change`, brought back inside the bound."""
-    return Pattern(pattern.purpose, delta + change)(delta)[0]
+    return Pattern(pattern.spec, delta + change)(delta)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,17 +35,17 @@ class UAP(Method):
     smoothing: float = setting(0.0, "the width of the smoothed backward pass at first; it fades to 0")
     overshoot: float = setting(0.02, "how far past the boundary to aim, as a share of the step")
 
-    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
-        pattern = Pattern(purpose).to(model.device)
+    def begin(self, model: Evaluator, spec: PerturbationSpec) -> FitState:
+        pattern = Pattern(spec).to(model.device)
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
-            goal, x = Goal.plain(classes, purpose.target), (images + pattern.perturbation).clamp_(0, 1)
+            goal, x = Goal.plain(classes, spec.target), (images + pattern.perturbation).clamp_(0, 1)
             _, margins, gradient = model.gradients(x, lambda z, rows: margin(z, goal[rows]), self.width(done))
             lengths = (margins.clamp(max=0).neg() / L2.size(gradient).square()).nan_to_num(0, 0, 0)
             change = (per_row(lengths, x) * gradient).sum(0).float() * (1 + self.overshoot)
             pattern.perturbation = _moved(pattern, pattern.perturbation, change)
 
-        return Learner(pattern, step)
+        return FitState(pattern, step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class SGA(Method):
     inner: int = setting(3, "small steps per large one", least=1)
     step_size: float = setting(0.3, "at first, as a share of eps")
     momentum: float = setting(0.8, "how much of the earlier sums is kept")
-    reach: float = setting(9.0, "the cross-entropy at which an image is left alone")
+    reach: float = setting(9.0, "the cap on the cross-entropy of an image")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,18 +66,18 @@ class SGA(Method):
                 f"sga: steps of {self.step_size:g} are too short; step_size is a share of eps, not in pixels."
             )
 
-    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
-        pattern, norm = Pattern(purpose).to(model.device), get_norm(purpose.norm)
+    def begin(self, model: Evaluator, spec: PerturbationSpec) -> FitState:
+        pattern, norm = Pattern(spec).to(model.device), get_norm(spec.norm)
         memory = {name: torch.zeros_like(pattern.perturbation) for name in ("inner", "total")}
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
-            goal, size = Goal.plain(classes, purpose.target), self.step_size * purpose.eps * warm_cosine(done)
+            goal, size = Goal.plain(classes, spec.target), self.step_size * spec.eps * warmup_cosine(done)
 
             def objective(logits: Tensor, rows: slice) -> Tensor:
-                return unfooled(cross_entropy(logits, goal[rows]), self.reach)
+                return capped(cross_entropy(logits, goal[rows]), self.reach)
 
             gradients = model.gradients((images + memory["inner"]).clamp_(0, 1), objective, self.width(done))[2]
-            gradient = _shared_by_tiles(gradients.sum(0).float(), purpose)
+            gradient = _shared_by_tiles(gradients.sum(0).float(), spec)
             total, count = memory["total"] + gradient, round(done * self.steps) + 1
             inner = _moved(pattern, memory["inner"], size * norm.ascent(gradient[None])[0])
             if count % self.inner == 0 or count == self.steps:
@@ -85,11 +85,11 @@ class SGA(Method):
                 total = self.momentum * total
             memory.update(inner=inner, total=total)
 
-        return Learner(pattern, step, memory=memory)
+        return FitState(pattern, step, memory=memory)
 
 
-def _shared_by_tiles(gradient: Tensor, purpose: Purpose) -> Tensor:
+def _shared_by_tiles(gradient: Tensor, spec: PerturbationSpec) -> Tensor:
     """Each pixel gets the sum over its places in all the tiles."""
-    (_, rows, columns), (_, height, width) = tile_of(purpose.shape), purpose.shape
+    (_, rows, columns), (_, height, width) = tile_of(spec.shape), spec.shape
     padded = functional.pad(gradient, (0, -width % columns, 0, -height % rows))
-    return tiled(padded.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).sum((1, 3))[None], purpose.shape)[0]
+    return tiled(padded.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).sum((1, 3))[None], spec.shape)[0]

@@ -9,19 +9,19 @@ from torch import Tensor
 from feint.core.goal import Goal, cross_entropy, margin
 from feint.core.settings import setting
 from feint.engine.evaluator import Evaluator, Objective
-from feint.generators.base import Purpose
-from feint.generators.fitting import Learner, descend, diverse_gradients, warm_cosine
+from feint.generators.base import PerturbationSpec
+from feint.generators.fitting import FitState, descend, diverse_gradients, warmup_cosine
 from feint.generators.perturbers import FULL_GAIN, GapNetwork, GapPerImage, NagNetwork, Perturber, UanNetwork
-from feint.universals.method import Method, unfooled
+from feint.universals.method import Method, capped
 
 FIRST_GAIN = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generative(Method):
-    rate: float = setting(2e-3, "Adam's highest learning rate")
+    rate: float = setting(2e-3, "Adam's peak learning rate")
 
-    def network(self, purpose: Purpose) -> Perturber:
+    def network(self, spec: PerturbationSpec) -> Perturber:
         raise NotImplementedError
 
     def loss(self, logits: Tensor, goal: Goal) -> Tensor:
@@ -35,20 +35,19 @@ class Generative(Method):
         x = (images + network(images)).clamp(0, 1)
         return x, model.gradients(x, objective, width)[2]
 
-    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
-        network = self.network(purpose).to(model.device)
+    def begin(self, model: Evaluator, spec: PerturbationSpec) -> FitState:
+        network = self.network(spec).to(model.device)
         optimiser = torch.optim.Adam(network.parameters(), betas=(0.5, 0.999), fused=True)
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
-            goal = Goal.plain(classes, purpose.target)
+            goal = Goal.plain(classes, spec.target)
             network.gain = FIRST_GAIN + (FULL_GAIN - FIRST_GAIN) * done
-            x, gradient = self.ascent(
-                model, network, images, lambda z, rows: self.loss(z, goal[rows]), self.width(done)
-            )
-            descend(optimiser, self.rate * warm_cosine(done), x, gradient)
+            width = self.width(done)
+            x, gradient = self.ascent(model, network, images, lambda z, rows: self.loss(z, goal[rows]), width)
+            descend(optimiser, self.rate * warmup_cosine(done), x, gradient)
             network.gain = FULL_GAIN
 
-        return Learner(network, step, optimiser)
+        return FitState(network, step, optimiser)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,13 +59,13 @@ class UAN(Generative):
 
     name = "uan"
 
-    reach: float = setting(5.0, "kappa: the margin at which an image is left alone")
+    reach: float = setting(5.0, "kappa, the confidence: the cap on the margin of an image")
 
-    def network(self, purpose: Purpose) -> Perturber:
-        return UanNetwork(purpose)
+    def network(self, spec: PerturbationSpec) -> Perturber:
+        return UanNetwork(spec)
 
     def loss(self, logits: Tensor, goal: Goal) -> Tensor:
-        return unfooled(margin(logits, goal), self.reach)
+        return capped(margin(logits, goal), self.reach)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,17 +75,17 @@ class GAP(Generative):
     name = "gap"
 
     source: Literal["noise", "image"] = setting("noise", "one perturbation for all, or one for each image")
-    reach: float = setting(5.0, "the cross-entropy at which an image is left alone")
+    reach: float = setting(5.0, "the cap on the cross-entropy of an image")
 
     @property
     def is_per_image(self) -> bool:
         return self.source == "image"
 
-    def network(self, purpose: Purpose) -> Perturber:
-        return GapPerImage(purpose) if self.is_per_image else GapNetwork(purpose)
+    def network(self, spec: PerturbationSpec) -> Perturber:
+        return GapPerImage(spec) if self.is_per_image else GapNetwork(spec)
 
     def loss(self, logits: Tensor, goal: Goal) -> Tensor:
-        return unfooled(cross_entropy(logits, goal), self.reach)
+        return capped(cross_entropy(logits, goal), self.reach)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,11 +99,11 @@ class NAG(Generative):
 
     diversity: float = setting(0.3, "the weight of the difference between two samples' effects")
 
-    def network(self, purpose: Purpose) -> Perturber:
-        return NagNetwork(purpose)
+    def network(self, spec: PerturbationSpec) -> Perturber:
+        return NagNetwork(spec)
 
     def loss(self, logits: Tensor, goal: Goal) -> Tensor:
-        return unfooled(cross_entropy(logits, goal), 0)  # log(1 - the probability of the clean answer)
+        return capped(cross_entropy(logits, goal), 0)  # log(1 - the probability of the clean answer)
 
     def ascent(
         self, model: Evaluator, network: Perturber, images: Tensor, objective: Objective, width: float

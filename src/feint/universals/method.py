@@ -11,12 +11,12 @@ from feint.core.checkpoint import Checkpoint
 from feint.core.goal import Goal
 from feint.core.settings import Settings, setting
 from feint.engine.evaluator import Evaluator
-from feint.generators.base import Purpose
-from feint.generators.fitting import Advance, Learner, Pool, fit
+from feint.generators.base import PerturbationSpec
+from feint.generators.fitting import Advance, FitState, TrainingSet, fit
 from feint.generators.perturbers import Pattern, Perturber
 
 CANDIDATES, TRIAL_IMAGES = 8, 16  # the latter in batches
-AIM = "aim"
+TARGET = "aim"  # the key of the target class in a checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,53 +24,53 @@ class Method(Settings):
     steps: int = setting(1000, "batches to learn from", least=1)
     batch: int = setting(0, "images per batch; 0 takes from 8 to 64, by their size")
     smoothing: float = setting(0.2, "the width of the smoothed backward pass at first; it fades to 0")
-    scouting: float = setting(0.33, "further steps at most, as a share, to find a class to aim at; 0 aims at none")
+    scouting: float = setting(0.33, "extra steps to choose a target class, as a share of steps; 0 chooses none")
 
     @property
     def is_per_image(self) -> bool:
         return False
 
-    def begin(self, model: Evaluator, purpose: Purpose) -> Learner:
+    def begin(self, model: Evaluator, spec: PerturbationSpec) -> FitState:
         """Its network is the Perturber that is to be fitted."""
         raise NotImplementedError
 
     def fit(
         self,
         model: Evaluator,
-        pool: Pool,
-        purpose: Purpose,
+        train_set: TrainingSet,
+        spec: PerturbationSpec,
         advance: Advance | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> Perturber:
         with torch.enable_grad():
-            learner = self.begin(model, purpose)
-            if purpose.target is not None:
-                learner.memory[AIM] = torch.tensor(purpose.target)
-            fit(learner, pool, self.steps, self._batch_size(pool), model.device, advance, checkpoint)
-        return cast(Perturber, learner.network.eval().requires_grad_(False))
+            state = self.begin(model, spec)
+            if spec.target is not None:
+                state.memory[TARGET] = torch.tensor(spec.target)
+            fit(state, train_set, self.steps, self._batch_size(train_set), model.device, advance, checkpoint)
+        return cast(Perturber, state.network.eval().requires_grad_(False))
 
-    def best_sample(self, model: Evaluator, pool: Pool, perturber: Perturber) -> Pattern:
-        """The one of a few samples that fools the most of some images in the pool."""
+    def best_sample(self, model: Evaluator, train_set: TrainingSet, perturber: Perturber) -> Pattern:
+        """The one of a few samples that fools the most of some images in the training set."""
         samples = perturber.sample(CANDIDATES)
         if (samples == samples[0]).all():
-            return Pattern(perturber.purpose, samples[0].clone())
-        images, classes = self.trial(pool, samples.device)
-        goal = Goal.plain(classes, perturber.purpose.target)
+            return Pattern(perturber.spec, samples[0].clone())
+        images, classes = self.trial(train_set, samples.device)
+        goal = Goal.plain(classes, perturber.spec.target)
         fooled = [int(goal.reached(model.scores((images + delta).clamp_(0, 1))).sum()) for delta in samples]
-        return Pattern(perturber.purpose, samples[fooled.index(max(fooled))].clone())
+        return Pattern(perturber.spec, samples[fooled.index(max(fooled))].clone())
 
-    def trial(self, pool: Pool, device: torch.device) -> tuple[Tensor, Tensor]:
+    def trial(self, train_set: TrainingSet, device: torch.device) -> tuple[Tensor, Tensor]:
         """Some images to compare perturbations on, and their classes."""
-        rows = torch.randperm(len(pool))[: TRIAL_IMAGES * self._batch_size(pool)]
-        return pool.pixels(rows, device), pool.classes[rows].to(device)
+        rows = torch.randperm(len(train_set))[: TRIAL_IMAGES * self._batch_size(train_set)]
+        return train_set.pixels(rows, device), train_set.classes[rows].to(device)
 
     def width(self, done: float) -> float:
         return self.smoothing * (1 - done / 0.7) if done < 0.65 else 0.0
 
-    def _batch_size(self, pool: Pool) -> int:
-        return self.batch or min(64, max(8, 2**20 // math.prod(pool.shape)))
+    def _batch_size(self, train_set: TrainingSet) -> int:
+        return self.batch or min(64, max(8, 2**20 // math.prod(train_set.shape)))
 
 
-def unfooled(lead: Tensor, reach: float) -> Tensor:
-    """A loss that follows the lead until it is about `reach` past the boundary, and then lets the image be."""
-    return -torch.nn.functional.softplus(reach - lead)
+def capped(loss: Tensor, cap: float) -> Tensor:
+    """A soft minimum of `loss` and `cap`, less `cap`, so that an image that is well fooled adds no gradient."""
+    return -torch.nn.functional.softplus(cap - loss)

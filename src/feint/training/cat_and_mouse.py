@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from feint.core.settings import setting
-from feint.generators.base import Purpose
+from feint.generators.base import PerturbationSpec
 from feint.training.objectives import Objective, mixed_loss
 from feint.training.state import Metrics, TrainState
 from feint.universals import METHODS
-from feint.universals.aiming import fit_aimed
+from feint.universals.target_class import fit_perturbation
 
 SAMPLES = 16
 
@@ -33,17 +33,17 @@ class CatAndMouse(Objective):
         return mixed_loss(state, x, (x + known[torch.randint(len(known), (len(x),))]).clamp_(0, 1), y, self.clean)
 
     def review(self, state: TrainState, epoch: int) -> Metrics:
-        accuracy = state.accuracy(state.watched[0])
+        accuracy = state.accuracy(state.validation[0])
         return Metrics(epoch, "defender", None, accuracy, self._under_newest(state) if epoch else accuracy)
 
-    def respond(self, state: TrainState) -> Metrics:
-        purpose = Purpose(self.generator, state.pool.shape, state.norm.name, state.eps)
+    def attackers_turn(self, state: TrainState) -> Metrics:
+        spec = PerturbationSpec(self.generator, state.train_set.shape, state.norm.name, state.eps)
         method = METHODS[self.generator](steps=self.steps)
         with state.evaluating() as evaluator:
-            samples = fit_aimed(method, evaluator, state.pool, purpose).sample(SAMPLES)
+            samples = fit_perturbation(method, evaluator, state.train_set, spec).sample(SAMPLES)
         state.memory["perturbations"] = torch.cat([samples, state.memory.get("perturbations", samples[:0]).to(samples)])
         return replace(state.history[-1], by="attacker", loss=None, attacked=self._under_newest(state))
 
     def _under_newest(self, state: TrainState) -> float:
-        images = state.watched[0]
+        images = state.validation[0]
         return state.accuracy((images + state.memory["perturbations"][0].to(images)).clamp_(0, 1))

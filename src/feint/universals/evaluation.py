@@ -14,7 +14,7 @@ from feint.core.result import wilson_interval
 from feint.core.rows import per_row
 from feint.engine.evaluator import Evaluator
 from feint.errors import InputError
-from feint.generators.base import Purpose
+from feint.generators.base import PerturbationSpec
 
 DESTINATIONS = 10
 
@@ -30,7 +30,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class Verdict:
-    """One model. `destinations` counts the classes that its changed answers went to, commonest first."""
+    """The effect on one model. `destinations` counts the classes that its changed answers went to, commonest first."""
 
     model: str
     images: int
@@ -49,14 +49,14 @@ class Verdict:
 class TransferEvaluation:
     """Shows each model the images as they are, perturbed, and with noise."""
 
-    def __init__(self, models: Mapping[str, Evaluator], purpose: Purpose, seed: int) -> None:
-        self.models, self.purpose, self.seed = models, purpose, seed
+    def __init__(self, models: Mapping[str, Evaluator], spec: PerturbationSpec, seed: int) -> None:
+        self.models, self.spec, self.seed = models, spec, seed
         self._answers: dict[str, list[Tensor]] = {name: [] for name in models}
         self._labels: list[Tensor] = []
 
     def add(self, batch: Batch, perturbed: Tensor) -> Tensor:
         """The first model's answers, (3, N)."""
-        images, norm = batch.images, get_norm(self.purpose.norm)
+        images, norm = batch.images, get_norm(self.spec.norm)
         keys = batch.keys(self.seed, images.device)
         noise = random.uniform(keys, images.shape[1:], images.dtype)
         noise = (noise - 0.5).sign() if norm is LINF else unit(random.to_normal(noise), L2.size)
@@ -77,7 +77,7 @@ class TransferEvaluation:
         valid = (answers >= 0).all(0)
         if not valid.any():
             raise InputError(f"{name} gave no valid answer for any of the images.")
-        (clean, perturbed, noisy), target = answers[:, valid], self.purpose.target
+        (clean, perturbed, noisy), target = answers[:, valid], self.spec.target
         labels = torch.cat(self._labels)[valid] if self._labels else None
 
         def share(mask: Tensor) -> float:
@@ -85,17 +85,9 @@ class TransferEvaluation:
 
         def effect(after: Tensor) -> Effect:
             accuracy = None if labels is None else share(after == labels)
-            return Effect(
-                share(after != clean), accuracy, None if target is None else share(after[clean != target] == target)
-            )
+            target_rate = None if target is None else share(after[clean != target] == target)
+            return Effect(share(after != clean), accuracy, target_rate)
 
         destinations = Counter(perturbed[perturbed != clean].tolist()).most_common(DESTINATIONS)
-        return Verdict(
-            name,
-            len(clean),
-            effect(clean).accuracy,
-            effect(perturbed),
-            effect(noisy),
-            destinations,
-            int((~valid).sum()),
-        )
+        accuracy, unanswered = effect(clean).accuracy, int((~valid).sum())
+        return Verdict(name, len(clean), accuracy, effect(perturbed), effect(noisy), destinations, unanswered)

@@ -1,7 +1,6 @@
-"""Reaching into a pass: Grad-CAM's layer and guided backpropagation.
+"""Finding Grad-CAM's target layer, and hooking it.
 
-Both work on torch calls and not on modules, so a ReLU that is a function, or a module that is used
-twice, is no special case.
+It works on torch calls and not on modules, so a function, or a module that is used twice, is no special case.
 """
 
 import math
@@ -17,22 +16,19 @@ from torch.overrides import wrap_torch_function
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from feint.engine.bpda import straight_through
-from feint.engine.calls import ENTRIES, Arguments, Interceptor, Keywords, argument
+from feint.engine.calls import Arguments, Interceptor, Keywords
 
 CONVOLUTIONS, NORMS = ("conv2d", "convolution"), ("layer_norm", "rms_norm")
 MOST_EXTRA_TOKENS = 8
-# The position and the keyword of the lower bound. A call is a rectifier if that is 0.
-LOWER_BOUNDS = {"hardtanh": (1, "min_val"), "threshold": (2, "value")}
-LOWER_BOUNDS |= dict.fromkeys(("clamp", "clip", "clamp_min"), (1, "min"))
 
 Call = tuple[str, int]
 """A function's name, and which of its calls in a pass it is."""
 Score = Callable[[Tensor, Interceptor], Tensor]
-"""One differentiable value per image, from a watched pass."""
+"""One differentiable value per image, from a pass under this interceptor."""
 
 
 @dataclass(frozen=True)
-class Spot:
+class TargetLayer:
     """The result of `call`, with the images along `axis`. With `grid` its channels are last, after `extra` tokens.
 
     `through` says that its gradient has to pass `no_grad` or `detach`.
@@ -58,28 +54,28 @@ def module_output(x: Tensor) -> Tensor:
     return x.clone()
 
 
-class _Watcher(Interceptor):
+class _Visitor(Interceptor):
     """Shows `visit` each result that may hold feature maps. What `module` returns is a call of `module_output`."""
 
     def __init__(self, module: nn.Module | None, through: bool) -> None:
         super().__init__()
         self.module, self.through = module, through
-        self._turns: Counter[str] = Counter()
+        self._calls: Counter[str] = Counter()
 
     def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
         raise NotImplementedError
 
     def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         if not self.through or name == "_set_grad_enabled" or (args and isinstance(args[0], nn.Parameter)):
-            return self._shown(name, function(*args, **kwargs), args)
+            return self._visited(name, function(*args, **kwargs), args)
         with torch.inference_mode(False), torch.enable_grad():
-            return self._shown(name, straight_through(name, function, args, kwargs), args)
+            return self._visited(name, straight_through(name, function, args, kwargs), args)
 
-    def _shown(self, name: str, result: Any, args: Arguments) -> Any:
+    def _visited(self, name: str, result: Any, args: Arguments) -> Any:
         if not isinstance(result, Tensor) or result.dim() not in (3, 4) or not result.is_floating_point():
             return result
-        self._turns[name] += 1
-        return self.visit((name, self._turns[name]), result, bool(args) and result is args[0])
+        self._calls[name] += 1
+        return self.visit((name, self._calls[name]), result, bool(args) and result is args[0])
 
     def __enter__(self) -> Self:
         def mark(module: nn.Module, inputs: object, output: object) -> object:
@@ -95,7 +91,7 @@ class _Watcher(Interceptor):
         super().__exit__(*error)
 
 
-class _Shapes(_Watcher):
+class _Shapes(_Visitor):
     def __init__(self, module: nn.Module | None, through: bool) -> None:
         super().__init__(module, through)
         self.shapes: dict[Call, torch.Size] = {}
@@ -105,12 +101,12 @@ class _Shapes(_Watcher):
         return result
 
 
-class _Candidates(_Watcher):
-    """Watches two images. `shapes` are those for one, so the axis that has grown is the images'."""
+class _Candidates(_Visitor):
+    """It runs on two images. `shapes` are those for one, so the axis that has grown is the images'."""
 
     def __init__(self, single: _Shapes, images: Tensor) -> None:
         super().__init__(single.module, single.through)
-        self.found: dict[Spot, GradientEdge] = {}
+        self.found: dict[TargetLayer, GradientEdge] = {}
         self._shapes, self._anchor = single.shapes, images.new_zeros((), requires_grad=True)
         self._size, self._is_convolved = (images.shape[2], images.shape[3]), False
         self._channels = 0, 0  # their number and stride in the latest layer
@@ -122,7 +118,7 @@ class _Candidates(_Watcher):
             return result
         if torch.is_grad_enabled() and not torch.equal(*values):
             edge = get_gradient_edge(result if result.requires_grad else result.add_(self._anchor))
-            self.found[Spot(call, axis, *layout, self.module, self.through)] = edge
+            self.found[TargetLayer(call, axis, *layout, self.module, self.through)] = edge
         return result
 
     def _layout(self, name: str, values: Tensor) -> tuple[tuple[int, int] | None, int] | None:
@@ -160,7 +156,7 @@ class _Candidates(_Watcher):
         return None
 
 
-def find_spot(score: Score, image: Tensor, module: nn.Module | None) -> Spot | None:
+def find_target_layer(score: Score, image: Tensor, module: nn.Module | None) -> TargetLayer | None:
     """The last candidate that depends on the image and gets a gradient; failing that, one whose gradient is zero.
 
     A transformer's candidates are its norms or, if it calls none of torch's, its residual sums.
@@ -172,55 +168,28 @@ def find_spot(score: Score, image: Tensor, module: nn.Module | None) -> Spot | N
         score(image, single := _Shapes(module, through))
         with torch.enable_grad():
             total = score(pair, candidates := _Candidates(single, pair)).sum()
-        has_norms = any(spot.call[0] in NORMS for spot in candidates.found)
-        for spot, edge in reversed(candidates.found.items()) if total.requires_grad else ():
-            if has_norms and spot.grid and spot.call[0] not in NORMS:
+        has_norms = any(target.call[0] in NORMS for target in candidates.found)
+        for target, edge in reversed(candidates.found.items()) if total.requires_grad else ():
+            if has_norms and target.grid and target.call[0] not in NORMS:
                 continue
             (gradient,) = torch.autograd.grad(total, [edge], retain_graph=True, allow_unused=True)
-            if gradient is not None and spot.maps(gradient).nan_to_num(0).any():
-                return spot
+            if gradient is not None and target.maps(gradient).nan_to_num(0).any():
+                return target
             if gradient is not None:
-                connected = connected or spot
+                connected = connected or target
     return connected
 
 
-class Tap(_Watcher):
-    """Sends the spot's values, as (N, C, H, W), through `layer`, where Captum can hook them."""
+class LayerHook(_Visitor):
+    """Sends the target layer's values, as (N, C, H, W), through `layer`, where Captum can hook them."""
 
-    def __init__(self, spot: Spot) -> None:
-        super().__init__(spot.module, spot.through)
-        self.spot, self.layer = spot, nn.Identity()
+    def __init__(self, target: TargetLayer) -> None:
+        super().__init__(target.module, target.through)
+        self.target, self.layer = target, nn.Identity()
 
     def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
-        if call != self.spot.call:
+        if call != self.target.call:
             return result
-        maps = self.spot.maps(values := result.detach().clone())
+        maps = self.target.maps(values := result.detach().clone())
         maps.copy_(self.layer(maps.clone().requires_grad_()))
         return result.copy_(values) if in_place else values  # a caller of relu_ may ignore what it returns
-
-
-class Guided(Interceptor):
-    """Only positive gradients pass a rectifier (Springenberg et al., 2015). `used` says that one has met a gradient."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.used = self._is_inside = False
-
-    def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        result, kind = function(*args, **kwargs), name.strip("_")
-        self._is_inside |= name in ENTRIES  # in front of the first layer, a clamp only keeps pixels in range
-        is_rectifier = kind in ("relu", "relu6") or (self._is_inside and _is_bounded_by_zero(kind, args, kwargs))
-        if is_rectifier and isinstance(result, Tensor) and result.requires_grad:
-            result.register_hook(self._positive)
-        return result
-
-    def _positive(self, gradient: Tensor) -> Tensor:
-        self.used = True
-        return gradient.clamp_min(0)
-
-
-def _is_bounded_by_zero(kind: str, args: Arguments, kwargs: Keywords) -> bool:
-    if kind in ("maximum", "max", "fmax"):
-        return any(isinstance(bound, Tensor) and not bound.requires_grad and not bound.any() for bound in args)
-    bound = argument(args, kwargs, *LOWER_BOUNDS[kind]) if kind in LOWER_BOUNDS else None
-    return bound is not None and not torch.as_tensor(bound).any()
