@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.attacks.decision_based import DecisionBased, bisect, boundary_normal, rounds, towards_image
+from feint.attacks.decision_based import DecisionBased, bisect, boundary_normal, probes_per_round, towards_image
 from feint.attacks.frequencies import lowest
 from feint.core.norms import L2, unit
 from feint.core.rows import choose, dot, per_row
@@ -36,7 +36,7 @@ class CGBA(DecisionBased):
         state.widest = torch.full_like(run.eps, math.pi / 2)
         state.normal = torch.zeros_like(state.x)
         run.propose(state.x)
-        for probes in rounds(run, self.probes, BISECTIONS):
+        for probes in probes_per_round(run, self.probes, BISECTIONS):
             distance = L2.size(state.x - run.images)
             normal = boundary_normal(run, state.x, self.radius * distance, probes, shape, BISECTIONS)
             state.normal = normal.add_(state.normal, alpha=self.memory)

@@ -118,7 +118,7 @@ def towards_image(run: Run, x: Tensor, steps: int, share: float = 1.0) -> Tensor
     return path(bisect(run, path, steps))
 
 
-def rounds(run: Run, first: int, moves: int) -> Iterator[int]:
+def probes_per_round(run: Run, first: int, moves: int) -> Iterator[int]:
     """The number of probes for each round, growing as its square root, while a row can probe and make `moves`."""
     for number in itertools.count(1):
         run.retire(run.remaining < 2 + moves)

@@ -58,21 +58,17 @@ class FMN(Attack):
             radius = state.radius.round().clamp_min(1) if run.norm is L0 else state.radius
             move = run.norm.full_step(run.images, state.x, state.velocity, per_row(radius, state.x))
             # Until a row has a success, its steps and its radius must stay free to find one.
-            size = self.step_size * torch.where(
-                least[run.origin].isinf(), max(0.3, cosine(step, self.steps)), cosine(step, self.steps)
-            )
+            has_no_success, decay = least[run.origin].isinf(), cosine(step, self.steps)
+            size = self.step_size * torch.where(has_no_success, max(0.3, decay), decay)
             state.x = run.project(move.mul_(per_row(size, move) if step else 2).add_(state.x), radius)
             smoothing = None if width is None else decayed_width(width[run.origin], step, self.steps)
-            _, margin, gradient = run.probe(
-                state.x, targets=None if targets is None else targets[run.origin], smoothing=smoothing
-            )
+            classes = None if targets is None else targets[run.origin]
+            _, margin, gradient = run.probe(state.x, targets=classes, smoothing=smoothing)
             state.velocity = gradient.add_(state.velocity, alpha=0.2)
             least[run.origin] = torch.minimum(least[run.origin], torch.where(margin > sure, radius, torch.inf))
-            gamma = 0.005 + self.gamma * cosine(step, self.steps)
+            gamma = 0.005 + self.gamma * decay
             change = (0.7 * (state.aim - margin) / state.gap.clamp_min(1e-30)).nan_to_num(0).to(least.dtype)
-            has_no_success = least[run.origin].isinf()
-            change = torch.where(
-                has_no_success, change.clamp(0.1 * step / self.steps, 0.6), change.clamp(-gamma, gamma)
-            )
+            growing = change.clamp(0.1 * step / self.steps, 0.6)
+            change = torch.where(least[run.origin].isinf(), growing, change.clamp(-gamma, gamma))
             state.radius = torch.minimum((state.radius * (1 + change)).clamp_min(run.norm is L0), state.widest)
         return least

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import torch
 
-from feint.attacks.decision_based import DecisionBased, boundary_normal, rounds, towards_image
+from feint.attacks.decision_based import DecisionBased, boundary_normal, probes_per_round, towards_image
 from feint.core.norms import L2
 from feint.core.rows import choose, per_row
 from feint.core.settings import setting
@@ -25,7 +25,7 @@ class HopSkipJump(DecisionBased):
     def minimise(self, run: Run, state: State, steps: int) -> None:
         state.x = towards_image(run, state.x, 9)
         run.propose(state.x)
-        for number, probes in enumerate(rounds(run, self.probes, BISECTIONS + 1), 1):
+        for number, probes in enumerate(probes_per_round(run, self.probes, BISECTIONS + 1), 1):
             delta = state.x - run.images
             radius = self.radius * L2.size(delta)
             normal = boundary_normal(run, state.x, radius, probes, delta.shape[1:], BISECTIONS + 2)

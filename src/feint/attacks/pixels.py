@@ -11,7 +11,7 @@ def most_pixels(run: Run, counts: Tensor) -> int:
 
 
 def places_of(genes: Tensor, height: int, width: int) -> Tensor:
-    """Flat indices."""
+    """The flat index of each gene's pixel."""
     rows, columns = (genes[..., 0] * height).long(), (genes[..., 1] * width).long()
     return rows.clamp_(max=height - 1) * width + columns.clamp_(max=width - 1)
 

@@ -39,9 +39,8 @@ class SigmaZero(Attack):
             count_gradient = state.delta * (2 * self.sigma / zeros[0].numel() / (energy + self.sigma).square())
             descent = unit(unit(gradient, LINF.size).mul_(failing).sub_(count_gradient), LINF.size)
             learning_rate = self.rate * (0.1 + 0.9 * cosine(step, self.steps))
-            delta = (run.images + state.delta).add_(adam(state, descent, step), alpha=learning_rate).clamp_(
-                0, 1
-            ) - run.images
+            x = (run.images + state.delta).add_(adam(state, descent, step), alpha=learning_rate)
+            delta = x.clamp_(0, 1) - run.images
             state.threshold = (state.threshold + pace * learning_rate * (1 - 2 * failing.to(delta.dtype))).clamp_(0, 1)
             state.delta = delta * (delta.square().mean(1, keepdim=True) >= state.threshold.square())
             run.retire(run.distance <= 1)

@@ -84,7 +84,7 @@ def _attack_surrogates(run: Run, x: Tensor, targets: Tensor | None, number: int)
         goal, logits = run.goal[rows], logits.to(x.device)
         return cross_entropy(logits, goal) if targets is None else goal.margins(logits, targets[rows])
 
-    velocity = torch.zeros_like(x)
+    velocity, width = torch.zeros_like(x), TRANSFER_WIDTHS[number % len(TRANSFER_WIDTHS)]
     for step in range(TRANSFER_STEPS):
         turn = number * TRANSFER_STEPS + step
         down, across = (
@@ -94,9 +94,7 @@ def _attack_surrogates(run: Run, x: Tensor, targets: Tensor | None, number: int)
         for surrogate in run.surrogates:
             with surrogate.active():
                 shifted = x.roll((down, across), (2, 3)).to(surrogate.device)
-                gradient = surrogate.gradients(shifted, objective, TRANSFER_WIDTHS[number % len(TRANSFER_WIDTHS)])[
-                    2
-                ].to(x.device)
+                gradient = surrogate.gradients(shifted, objective, width)[2].to(x.device)
             velocity += unit(gradient.roll((-down, -across), (2, 3)), L2.size)
         x = run.project(x + (0.25 + 0.75 * cosine(step, TRANSFER_STEPS)) * run.full_step(x, velocity))
     return x

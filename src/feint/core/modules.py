@@ -38,3 +38,7 @@ def set_mode(module: nn.Module, training: bool) -> None:
         module.training = training
         for child in module.children():
             set_mode(child, training)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

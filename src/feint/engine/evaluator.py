@@ -34,7 +34,7 @@ EOT_SAMPLES, VOTES = 4, 32
 
 
 class Evaluator:
-    """It lives for one job, so that its copies of the weights cannot go stale. Make its passes inside `active`.
+    """It serves one job, so that its copies of the weights cannot go stale. Make its passes inside `active`.
 
     `info` describes the model, from the first two images of `sample`. `access` may hide more than the model does.
     `setup` counts the passes that every process repeats to get to know the model; `passes` counts the others.
@@ -267,9 +267,8 @@ class Evaluator:
             without_checkpointing() if info.checkpoints else nullcontext(),
         ):
             scores, unsquashed = run_on_path(self.classifier, x, path, smoothing, mode)
-        logits = info.reading.logits(
-            as_table(scores, len(x)), None if unsquashed is None else as_table(unsquashed, len(x))
-        )
+        unsquashed = None if unsquashed is None else as_table(unsquashed, len(x))
+        logits = info.reading.logits(as_table(scores, len(x)), unsquashed)
         return logits.to(info.logits.dtype) if path.wide_softmax else logits
 
     def differentiate(

@@ -40,7 +40,7 @@ def isolated(classifier: Classifier, seed: int | None) -> Iterator[None]:
 
 
 def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[object]:
-    """To bfloat16, on the devices that have autocast."""
+    """Autocast to bfloat16, on the devices that have autocast."""
     has_autocast = torch.amp.is_autocast_available(device.type)
     return torch.autocast(device.type, torch.bfloat16 if enabled else None, enabled) if has_autocast else nullcontext()
 

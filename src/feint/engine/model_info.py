@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from feint.core.classifier import Classifier, explanation_in, scores_in
+from feint.core.modules import has_hooks
 from feint.core.random import random_state
 from feint.engine.isolation import buffers_kept, without_checkpointing
 from feint.engine.outputs import LabelReading, Reading, as_table
@@ -161,10 +162,7 @@ def _versions(classifier: Classifier) -> list[int]:
 def _has_own_code(classifier: Classifier) -> bool:
     """Code of the user's may draw from a generator that feint cannot see."""
     return classifier.opaque or any(
-        not type(module).__module__.startswith(LIBRARIES)
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or "forward" in vars(module)
+        not type(module).__module__.startswith(LIBRARIES) or has_hooks(module) or "forward" in vars(module)
         for module in classifier.modules()
     )
 

@@ -12,7 +12,7 @@ IMAGES, BISECTIONS, SAMPLES = 6, 10, 16
 
 
 def signature(evaluator: Evaluator, images: Tensor) -> Tensor:
-    """Values and how far each may move by rounding or by chance, (2, N)."""
+    """Some values, and how far each may move by rounding or by chance, (2, N)."""
     with evaluator.active(0), evaluator.setting_up():
         x = moved(images[:IMAGES], evaluator.device)
         if evaluator.info.noisy:

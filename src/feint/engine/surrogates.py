@@ -24,7 +24,7 @@ class _Resizing(nn.Module):
 
 
 def surrogate(classifier: Classifier, sample: Tensor) -> Evaluator:
-    """For images like `sample`, which may have been prepared for another model."""
+    """An evaluator for images like `sample`, which may have been prepared for another model."""
     if classifier.access != "gradients":
         raise InputError(f"This needs a PyTorch model with gradients, not one that gives only {classifier.access}.")
     if classifier.fitted(sample[:1]).shape[1:] != sample.shape[1:]:

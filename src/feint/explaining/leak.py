@@ -44,12 +44,8 @@ class Leak(Reported):
     @property
     def verdict(self) -> str:
         gaps = {"queries": self.queries, "pixels": self.pixels}
-        fewer = " and ".join(
-            f"{1 - gap.guided / gap.blind:.0%} fewer {name}" for name, gap in gaps.items() if gap.high < 0
-        )
-        more = " and ".join(
-            f"{gap.guided / gap.blind - 1:.0%} more {name}" for name, gap in gaps.items() if gap.low > 0
-        )
+        fewer = " and ".join(f"{1 - g.guided / g.blind:.0%} fewer {name}" for name, g in gaps.items() if g.high < 0)
+        more = " and ".join(f"{g.guided / g.blind - 1:.0%} more {name}" for name, g in gaps.items() if g.low > 0)
         name = "The model's own explanation" if self.explanation == "own" else f"The {self.explanation} explanation"
         if self.images < 10:
             return f"{name} cannot be judged from {self.images} attacked images; give at least 10."

@@ -107,15 +107,11 @@ class Scorecard(Reported):
             sign = 1 if METRICS[metric] else -1
             return 1 + sum(sign * row[metric] > sign * means[name][metric] for row in means.values())
 
-        scores = [
-            MethodScore(
-                name,
-                statistics.fmean([rank(name, metric) for metric in counted] or [1]),
-                means[name],
-                {m: float(v.std() / len(v) ** 0.5) if len(v) > 1 else 0.0 for m, v in row.items()},
-            )
-            for name, row in self.values.items()
-        ]
+        scores = []
+        for name, row in self.values.items():
+            mean_rank = statistics.fmean([rank(name, metric) for metric in counted] or [1])
+            errors = {m: float(v.std() / len(v) ** 0.5) if len(v) > 1 else 0.0 for m, v in row.items()}
+            scores.append(MethodScore(name, mean_rank, means[name], errors))
         return sorted(scores, key=lambda score: score.rank)
 
     def __str__(self) -> str:

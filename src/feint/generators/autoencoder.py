@@ -92,9 +92,8 @@ def fit_generator(
             gradients = diverse_gradients(
                 surrogate, x, lambda z, rows: cross_entropy(z, goal[rows]), DIVERSITY, SMOOTHING
             )
-            descend(
-                optimiser, LEARNING_RATE * warmup_cosine(done), x, unit(gradients.flatten(0, 1), L2.size).view_as(x)
-            )
+            ascent = unit(gradients.flatten(0, 1), L2.size).view_as(x)
+            descend(optimiser, LEARNING_RATE * warmup_cosine(done), x, ascent)
 
         fit(FitState(generator, step), train_set, steps, BATCH_SIZE, device, advance)
     return generator.cpu().eval().requires_grad_(False)

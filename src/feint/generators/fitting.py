@@ -62,6 +62,9 @@ class TrainingSet:
         images = self.images[rows]
         return moved(images / 255 if images.dtype == torch.uint8 else images, device)
 
+    def batch(self, rows: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        return self.pixels(rows, device), self.classes[rows].to(device)
+
 
 @dataclass(frozen=True)
 class FitState:
@@ -98,11 +101,11 @@ def fit(
     advance(first / steps)
     for number in range(first, steps):
         if len(order) < batch_size:
-            order = torch.cat(
-                [order, *(torch.randperm(len(train_set)) for _ in range(math.ceil(batch_size / len(train_set))))]
-            )
+            epochs = math.ceil(batch_size / len(train_set))
+            order = torch.cat([order, *(torch.randperm(len(train_set)) for _ in range(epochs))])
         rows, order = order[:batch_size], order[batch_size:]
-        state.step(augmented(train_set.pixels(rows, device)), train_set.classes[rows].to(device), number / steps)
+        images, classes = train_set.batch(rows, device)
+        state.step(augmented(images), classes, number / steps)
         advance(1 / steps)
         if checkpoint is not None and (number + 1 == steps or checkpoint.is_due):
             loop = {"random": generator_states(device), "loop": {"order": order}}

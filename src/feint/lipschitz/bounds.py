@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from feint.core.classifier import Classifier
+from feint.core.modules import has_hooks
 from feint.engine.evaluator import Evaluator
 from feint.engine.outputs import Reading, as_table
 from feint.errors import InputError
@@ -136,7 +137,7 @@ def _kind(module: nn.Module) -> str:
 
 
 def _chain(module: nn.Module) -> Iterator[Any]:
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    if has_hooks(module) or "forward" in vars(module):
         raise Uncertifiable(
             f"{type(module).__name__} cannot be certified: a hook or a patch may change what it computes."
         )

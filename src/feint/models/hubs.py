@@ -128,7 +128,7 @@ def from_hugging_face(repository: str, weights: WeightsFile | None, size: Size) 
 
 
 def _with_weights(model: Any, weights: WeightsFile) -> Any:
-    """Through transformers, whose files name some weights otherwise than its modules do."""
+    """Load them through transformers, whose files name some weights otherwise than its modules do."""
     state = renamed(weights.state_for(model), model)
     if classes := class_count({key: state[key] for key in state.keys() & model.state_dict().keys()}, model):
         model.config.num_labels = classes
@@ -141,7 +141,7 @@ def _with_weights(model: Any, weights: WeightsFile) -> Any:
 
 
 def _in_order(names: Mapping[Any, str], count: int) -> list[str]:
-    """From names by class number, which JSON turns into text, and which may have gaps."""
+    """A list from names by class number, which JSON turns into text, and which may have gaps."""
     numbered = {int(number): name for number, name in names.items()}
     return [numbered.get(number, str(number)) for number in range(count)]
 

@@ -60,9 +60,8 @@ class OnnxFunction:
         for start in range(0, len(images), size):
             part = images[start : start + size]
             padded = part if len(part) == size else np.resize(part, (size, *part.shape[1:]))
-            values = self._session.run(
-                [*self._outputs.values()], {self._input: np.ascontiguousarray(padded, self._type)}
-            )
+            inputs = {self._input: np.ascontiguousarray(padded, self._type)}
+            values = self._session.run([*self._outputs.values()], inputs)
             tables = {
                 role: value.reshape(size, -1)[: len(part)] for role, value in zip(self._outputs, values, strict=True)
             }

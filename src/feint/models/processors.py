@@ -30,9 +30,8 @@ def measure_normalisation(process: Processor, channels: int, name: str) -> tuple
     black = response(np.zeros(channels))
     gains = np.stack([response(255 * colour) - black for colour in np.eye(channels)])
     order, gain, mixed = gains.argmax(0), gains.max(0), np.linspace(51, 153, channels).round()
-    if sorted(order) != list(range(channels)) or not np.allclose(
-        255 * (response(mixed) - black), gain * mixed[order], rtol=1e-3
-    ):
+    is_affine = np.allclose(255 * (response(mixed) - black), gain * mixed[order], rtol=1e-3)
+    if sorted(order) != list(range(channels)) or not is_affine:
         raise InputError(f"The image processor of {name} changes colours by more than a mean and a std; {FACTORY}.")
     mean, std = (
         [float(f"{value + 0:.6g}") for value in values[order.argsort()]] for values in (-black / gain, 1 / gain)

@@ -130,7 +130,7 @@ def _bare(key: str) -> str:
 
 
 def renamed(weights: State, model: nn.Module) -> State:
-    """With the model's own prefixes in place of those that wrappers add, unless two weights would then share a name."""
+    """The weights with the model's prefixes in place of a wrapper's, unless two would then share a name."""
     expected = model.state_dict()
     names = {_bare(key): key for key in expected}
     result = {names.get(_bare(key), _bare(key)): value for key, value in weights.items()}

@@ -47,19 +47,19 @@ def search_block(
         failed = _mask(errors, labels)
         skipped = (goal.classes == labels) & goal.targeted
         at_goal = goal.reached(logits) & ~skipped & ~failed
-        is_open = ~(at_goal | skipped | failed)
+        is_pending = ~(at_goal | skipped | failed)
 
         proven = job.attack.proven(evaluator, images, labels, threats[0]) if threats else None
         tracker.checks += proven is not None
-        radius = images.new_zeros(len(images)) if proven is None else proven.where(is_open, 0).to(images.dtype)
+        radius = images.new_zeros(len(images)) if proven is None else proven.where(is_pending, 0).to(images.dtype)
         tests_proof = (batch.identities % PROOF_TEST_STRIDE == 0).to(images.device)
         pixels = to_levels(images) if job.grid else images.new_empty(len(images), 0)
-        grid_distance, is_safe = torch.full_like(radius, torch.inf), ~is_open
+        grid_distance, is_safe = torch.full_like(radius, torch.inf), ~is_pending
 
         for threat in threats:  # each attacks the survivors of the last
             is_safe = radius > (torch.inf if threat.eps is None else threat.eps)
             is_spared = is_safe & ~(tests_proof & (threat is threats[-1]))
-            _search(job, tracker, where_true(is_open & ~tracker.checked.held & ~is_spared), threat)
+            _search(job, tracker, where_true(is_pending & ~tracker.checked.held & ~is_spared), threat)
             # An example with no 8-bit neighbour within its own eps may have one within a larger.
             if job.grid and len(rows := where_true(tracker.checked.held & grid_distance.isinf())) > 0:
                 pixels[rows], grid_distance[rows] = _on_grid(job, tracker, rows, threat)
@@ -163,7 +163,7 @@ def _search(job: Job, tracker: Tracker, rows: Tensor, threat: Threat) -> None:
 
 
 def _on_grid(job: Job, found: Tracker, rows: Tensor, threat: Threat) -> tuple[Tensor, Tensor]:
-    """For these rows' examples: 8-bit ones and their distances, which are inf where there is none."""
+    """8-bit versions of these rows' examples, and their distances, which are inf where there is none."""
     evaluator, images, spent = found.evaluator, snapped(found.images[rows]), found.forward[rows]
     tracker = Tracker(evaluator, images, found.clean_logits[rows], found.goal[rows], random.derive(found.keys[rows], 1))
     tracker.begin(torch.arange(len(rows), device=rows.device), threat, "first")
@@ -206,7 +206,7 @@ def _mask(errors: list[str], like: Tensor) -> Tensor:
 
 
 def search_all(job: Job, classifier: Classifier, batches: Iterable[Batch], images: bool = True) -> Result:
-    """In this process, with nothing stored: for feint's own use, as inside training."""
+    """Search all the batches in this process and store nothing, as training does."""
     first = next(batches := iter(batches))
     evaluator = job.evaluator(classifier, (first.readable() or first).images)
     size = block_size(first.images[0].numel() * job.attack.breadth, classifier.device)

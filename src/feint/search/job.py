@@ -58,7 +58,7 @@ class Job:
         return cls(attack, threats, stop, seed, grid, tuple(others))
 
     def evaluator(self, classifier: Classifier, sample: Tensor) -> Evaluator:
-        """For this job, on images like `sample`."""
+        """An evaluator for this job, on images like `sample`."""
         norm = self.threats[0].norm
         fine = min(filter(None, self.eps), default=0) < float(norm.size(torch.full_like(sample[:1], 1.99 / 255)))
         return Evaluator(classifier, sample, seed=self.seed, fine=fine and norm is not L0, access=self.attack.sees)

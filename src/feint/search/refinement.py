@@ -55,9 +55,8 @@ def finish_on_grid(run: Run, x: Tensor, *, gradients: bool) -> None:
         point = _on_grid(run, state.delta, state.radius)
         if gradients:
             direction = usable(point, run.gradient(point))
-            direction = (
-                direction * (state.delta != 0).any(1, keepdim=True) if run.norm is L0 and step < 5 else direction
-            )
+            if run.norm is L0 and step < 5:  # at first, only the pixels that have changed already
+                direction = direction * (state.delta != 0).any(1, keepdim=True)
         else:
             run.scores(point)
             direction = run.uniform(*x.shape[1:]) - 0.5

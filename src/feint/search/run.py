@@ -58,13 +58,10 @@ class Run:
 
     @classmethod
     def start(cls, tracker: Tracker) -> Self:
-        """On the rows of the tracker's current search."""
+        """A run on the rows of the tracker's current search."""
         owners = where_true(tracker.searched)
-        images, keys = (
-            (tracker.images, tracker.keys)
-            if len(owners) == len(tracker.keys)
-            else (tracker.images[owners], tracker.keys[owners])
-        )
+        chosen = slice(None) if len(owners) == len(tracker.keys) else owners  # a slice makes no copy
+        images, keys = tracker.images[chosen], tracker.keys[chosen]
         eps = images.new_full((len(keys), 1, 1, 1), torch.inf if tracker.threat.eps is None else tracker.threat.eps)
         origin, retired = torch.arange(len(keys), device=keys.device), tracker.done[owners]
         rows = State(owners=owners, origin=origin, images=images, eps=eps, keys=keys, retired=retired)

@@ -24,10 +24,8 @@ class StartingPoints:
 
     def pick(self, goal: Goal, attempt: int) -> tuple[Tensor, Tensor]:
         """The rows for which there is an image that should meet the goal, and those images."""
-        labels, occurrences = self._labels
-        candidates = (
-            where_true(occurrences == attempt) if goal.targeted else occurrences.argsort(stable=True)[attempt::4][:8]
-        )
+        labels, nth = self._labels
+        candidates = where_true(nth == attempt) if goal.targeted else nth.argsort(stable=True)[attempt::4][:8]
         fits = ((labels[candidates] == goal.classes.cpu()[:, None]) == goal.targeted) | (labels[candidates] < 0)
         found = fits.any(1)
         if not found.any():

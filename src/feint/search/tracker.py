@@ -195,7 +195,7 @@ class Tracker:
         self.charge(self.checks, owners[~queries], samples)
 
     def check_directly(self, owners: Tensor, x: Tensor) -> None:
-        """For points that no search pass has seen."""
+        """Check points that no search pass has seen."""
         logits = self.check(owners, self._pulled_in(owners, x), self.stage)
         self.moved[owners] |= (logits != self.clean_logits[owners]).any(1)
 

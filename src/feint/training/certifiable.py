@@ -62,9 +62,8 @@ class AutoHKR(HKRObjective):
         margin_loss = (hinge - self.alpha * slope * own).mean()
         (gradient,) = torch.autograd.grad(margin_loss, margins, retain_graph=True)
         learning_rate = MARGIN_LEARNING_RATE * count * math.sqrt(warmup_cosine(state.done))
-        state.memory["margins"] = (margins.detach() - learning_rate * state.all_reduce(gradient)).clamp_min(
-            LEAST_MARGIN
-        )
+        margins = margins.detach() - learning_rate * state.all_reduce(gradient)
+        state.memory["margins"] = margins.clamp_min(LEAST_MARGIN)
         return (self.alpha * transport.mean() + margin_loss) / (1 + self.alpha)
 
 

@@ -34,20 +34,18 @@ class DeepFool(Objective):
         return state.train_set if self.timing == "once" else self._perturbed(state)
 
     def _perturbed(self, state: TrainState) -> TrainingSet:
-        train_set, parts = state.train_set, []
-        for rows in (
-            torch.arange(len(train_set)).split(max(1, 2**22 // train_set.images[0].numel())) if self.alpha else ()
-        ):
-            x = train_set.pixels(rows, state.classifier.device)
+        data, parts = state.train_set, []
+        if not self.alpha:
+            return data
+        for rows in torch.arange(len(data)).split(max(1, 2**22 // data.images[0].numel())):
+            x, y = data.batch(rows, state.classifier.device)
             if self.source == "fgsm":
-                found = state.perturbed(
-                    x, away_from(train_set.classes[rows].to(x.device)), 1, 1, start=0, eps=state.eps
-                )
+                found = state.perturbed(x, away_from(y), 1, 1, start=0, eps=state.eps)
             else:
-                result = _deepfool(state, x, train_set.classes[rows], state.norm.name)
+                result = _deepfool(state, x, y, state.norm.name)
                 found = x.lerp(result.adversarial, 1.02)  # the paper's overshoot, which the search takes back
             parts.append(x.lerp(found, self.alpha).clamp_(0, 1).cpu())
-        return TrainingSet(torch.cat(parts), train_set.classes) if parts else train_set
+        return TrainingSet(torch.cat(parts), data.classes)
 
     def review(self, state: TrainState, epoch: int) -> Metrics:
         result = _deepfool(state, state.validation[0], None, "l2")

@@ -15,7 +15,7 @@ from feint.core.classifier import Classifier
 from feint.core.files import write_whole
 from feint.core.findings import Finding
 from feint.core.geometry import Geometry
-from feint.core.modules import copied
+from feint.core.modules import copied, has_hooks
 from feint.engine.isolation import isolated
 from feint.errors import first_line
 from feint.models.networks import Network
@@ -24,11 +24,8 @@ from feint.training.state import weights_of
 
 
 def is_altered(model: nn.Module) -> bool:
-    """By a hook or a parametrisation, as in pruning and weight norm. The architecture's name would not rebuild that."""
-    return any(
-        parametrize.is_parametrized(module) or module._forward_pre_hooks or module._forward_hooks
-        for module in model.modules()
-    )
+    """Whether it has a hook or a parametrisation, as from pruning, which the architecture's name would not rebuild."""
+    return any(parametrize.is_parametrized(module) or has_hooks(module) for module in model.modules())
 
 
 def answer_alike(first: nn.Module, second: nn.Module, images: Tensor) -> bool:

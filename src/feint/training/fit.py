@@ -134,7 +134,7 @@ def train_copy(
     with torch.inference_mode(False), torch.enable_grad():
         with seeded(plan.seed, device):
             classifier = _trainable(original, device)
-        sample = data.pixels(validation, device), data.classes[validation].to(device)
+        sample = data.batch(validation, device)
         with seeded(plan.seed, device):
             state = TrainState(classifier, plan.threat.norm, plan.threat.eps or 0, data.take(kept), sample, plan.seed)
         state.evaluator.require_class(int(data.classes.max()))

@@ -115,7 +115,7 @@ class Loop:
                 state.done = (epoch - 1 + number / len(batches)) / schedule.epochs
                 rows = batches[number][accelerator.process_index :: accelerator.num_processes]
                 with seeded(hash((state.seed, epoch, number, accelerator.process_index)), device):
-                    total += self._step(train_set.pixels(rows, device), train_set.classes[rows].to(device))
+                    total += self._step(*train_set.batch(rows, device))
                 advance(1 / len(batches) / schedule.epochs)
                 if checkpoint is not None and checkpoint.is_due:
                     self._store(checkpoint, EpochProgress(number + 1, float(total), time.perf_counter() - start))

@@ -32,7 +32,7 @@ class UAP(Method):
 
     name = "uap"
 
-    smoothing: float = setting(0.0, "the width of the smoothed backward pass at first; it fades to 0")
+    smoothing: float = setting(0.0, "the width of the smoothed backward pass at first; it decays to 0")
     overshoot: float = setting(0.02, "how far past the boundary to aim, as a share of the step")
 
     def begin(self, model: Evaluator, spec: PerturbationSpec) -> FitState:

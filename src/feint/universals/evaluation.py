@@ -62,9 +62,8 @@ class TransferEvaluation:
         noise = (noise - 0.5).sign() if norm is LINF else unit(random.to_normal(noise), L2.size)
         noisy = (images + noise * per_row(norm.size(perturbed - images), images)).clamp_(0, 1)
         for name, model in self.models.items():
-            self._answers[name].append(
-                torch.stack([model.predict(x, self.seed).cpu() for x in (images, perturbed, noisy)])
-            )
+            answers = [model.predict(x, self.seed).cpu() for x in (images, perturbed, noisy)]
+            self._answers[name].append(torch.stack(answers))
         self._labels += [] if batch.labels is None else [batch.labels]
         return next(iter(self._answers.values()))[-1]
 

@@ -23,7 +23,7 @@ TARGET = "aim"  # the key of the target class in a checkpoint
 class Method(Settings):
     steps: int = setting(1000, "batches to learn from", least=1)
     batch: int = setting(0, "images per batch; 0 takes from 8 to 64, by their size")
-    smoothing: float = setting(0.2, "the width of the smoothed backward pass at first; it fades to 0")
+    smoothing: float = setting(0.2, "the width of the smoothed backward pass at first; it decays to 0")
     scouting: float = setting(0.33, "extra steps to choose a target class, as a share of steps; 0 chooses none")
 
     @property
@@ -61,10 +61,10 @@ class Method(Settings):
 
     def trial(self, train_set: TrainingSet, device: torch.device) -> tuple[Tensor, Tensor]:
         """Some images to compare perturbations on, and their classes."""
-        rows = torch.randperm(len(train_set))[: TRIAL_IMAGES * self._batch_size(train_set)]
-        return train_set.pixels(rows, device), train_set.classes[rows].to(device)
+        return train_set.batch(torch.randperm(len(train_set))[: TRIAL_IMAGES * self._batch_size(train_set)], device)
 
     def width(self, done: float) -> float:
+        """The smoothing width, once this share of the fit is done."""
         return self.smoothing * (1 - done / 0.7) if done < 0.65 else 0.0
 
     def _batch_size(self, train_set: TrainingSet) -> int:
