@@ -31,10 +31,14 @@ def moved(images: Tensor, device: torch.device) -> Tensor:
 
 
 def set_mode(module: nn.Module, training: bool) -> None:
-    """By `train()`, in which a model may clear a cache or merge weights."""
+    """It calls `train()`, in which a model may clear a cache or merge weights."""
     try:
         module.train(training)
     except NotImplementedError:  # an exported graph forbids it, and ignores the flag
         module.training = training
         for child in module.children():
             set_mode(child, training)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
