@@ -17,7 +17,7 @@ from feint.demo import DATA
 DEMO = "demo:standard", "demo:fashion"
 MODELS = """
 import os, sys, torch, feint
-from feint.models.networks import Blueprint, Network
+from feint.models.networks import Architecture, Network
 
 demo = feint.load_model("demo:standard", device="cpu").model
 
@@ -38,7 +38,7 @@ def exits():
 def predict_and_exit(x):
     return predict(x) if len(x) < 10 else sys.exit(0)
 
-untrained = Network(Blueprint("lenet", (1, 28, 28), 10))
+untrained = Network(Architecture("lenet", (1, 28, 28), 10))
 exits_later = Around(lambda x: x if len(x) < 10 else sys.exit(0))
 clamped = Around(lambda x: x.clamp(0, 1))
 standardised = Around(lambda x: x * 0.02 + 0.9)

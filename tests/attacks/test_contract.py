@@ -11,12 +11,12 @@ import feint
 from feint.attacks import ATTACKS
 from feint.auditing.audit import Audit
 from feint.generators.autoencoder import Autoencoder
-from feint.generators.base import Purpose
+from feint.generators.base import PerturbationSpec
 
 EVERY = {**{name: kind() for name, kind in ATTACKS.items()}, "audit": Audit()}
 with torch.random.fork_rng():
     torch.manual_seed(0)
-    EVERY["tremba"] = ATTACKS["tremba"](generator=Autoencoder(Purpose("tremba", (3, 6, 6), "linf", 0.1)))
+    EVERY["tremba"] = ATTACKS["tremba"](generator=Autoencoder(PerturbationSpec("tremba", (3, 6, 6), "linf", 0.1)))
 EVERY |= {"audit without eps": Audit(effort="quick"), "fgsm without eps": ATTACKS["fgsm"]()}
 CASES = [(name, norm) for name, attack in EVERY.items() for norm in attack.norms]
 EPS = {"linf": 0.02, "l2": 0.2, "l1": 1.0, "l0": 1}

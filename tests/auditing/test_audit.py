@@ -33,7 +33,7 @@ def test_smoothing_sees_through_a_dead_or_saturated_unit(unit, gain, offsets, we
         head.bias.copy_(torch.tensor([lead, 0.0]))
     problem = nn.Sequential(nn.Flatten(), hidden, unit, head), torch.full((1, 1, 10, 10), 0.5), [0]
     assert feint.attack(*problem, "apgd", eps=0.1).status == ["survived"]
-    assert feint.audit(*problem, eps=0.1).found_by == ["smoothed opening"]
+    assert feint.audit(*problem, eps=0.1).found_by == ["smoothed PGD"]
 
 
 def test_a_run_that_gathers_speed_is_followed_up():

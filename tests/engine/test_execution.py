@@ -10,7 +10,7 @@ import feint
 from feint.engine import paths as routes
 from feint.engine.chunks import Chunker
 from feint.engine.evaluator import Evaluator
-from feint.engine.isolation import borrowed
+from feint.engine.isolation import isolated
 from feint.engine.rewrite import Path, run_on_path
 
 
@@ -38,7 +38,7 @@ class Tangle(nn.Module):
 def test_folding_keeps_scores_and_gradients():
     model, x = Tangle().eval(), torch.rand(5, 3, 8, 8)
     (expected,) = torch.autograd.grad(model(x.requires_grad_())[:, 0].sum(), x)
-    with borrowed(classifier := feint.Classifier(model), 0):
+    with isolated(classifier := feint.Classifier(model), 0):
         evaluator = Evaluator(classifier, x.detach())
         logits, _, gradients = evaluator.gradients(x, lambda z, _: z[:, :1], None, False)
         assert [layer.folded for layer in evaluator._paths.forward(False).weights.layers.values()] == [
@@ -54,7 +54,7 @@ def test_folding_keeps_scores_and_gradients():
 
 @pytest.fixture
 def always_reduce(monkeypatch):
-    monkeypatch.setattr(routes, "reduction_pays", lambda *_: True)
+    monkeypatch.setattr(routes, "bfloat16_is_faster", lambda *_: True)
 
 
 def test_bfloat16_search_gives_examples_that_hold_in_float32(always_reduce, demo_model, fashion):
@@ -75,7 +75,7 @@ def test_bfloat16_is_dropped_when_it_disagrees(always_reduce):
     classifier = feint.Classifier(
         nn.Sequential(nn.Flatten(), first, Wrapped(second, before=lambda h: h.float() - 1000))
     )
-    with borrowed(classifier, 0):
+    with isolated(classifier, 0):
         assert not Evaluator(classifier, torch.rand(2, 1, 2, 2))._paths.forward(False).reduced
 
 

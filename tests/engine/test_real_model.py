@@ -15,7 +15,7 @@ from toys import Wrapped, linear
 
 import feint
 from feint.engine.evaluator import Evaluator
-from feint.engine.isolation import borrowed
+from feint.engine.isolation import isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|reduce_range|requires_grad=True|torch.jit)")
 EPS = 8 / 255
@@ -167,7 +167,7 @@ def test_checkpointing_changes_nothing(plain, reentrant):
 
 
 def search_gradient(model, x):
-    with borrowed(classifier := feint.Classifier(model), 0):
+    with isolated(classifier := feint.Classifier(model), 0):
         return Evaluator(classifier, x).gradients(x, lambda z, _: z[:, 0], None, False)[2]
 
 

@@ -10,7 +10,7 @@ def test_a_generator_is_trained_saved_and_searched(cli, demo_model, fashion):
     trained = Autoencoder.load("g.safetensors")
     before, after = (
         feint.attack(demo_model, *fashion, TREMBA(generator=generator), eps=0.1, queries=1).success_rate
-        for generator in (Autoencoder(trained.purpose), "g.safetensors")
+        for generator in (Autoencoder(trained.spec), "g.safetensors")
     )
     assert after > 2 * before
     words = "attack", "demo:standard", "demo:fashion", "-a", "tremba", "--eps", 0.1, "--limit", 10, "--queries", 20

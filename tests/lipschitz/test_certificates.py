@@ -151,7 +151,7 @@ def test_smoothing_spends_no_samples_on_a_wrong_class():
 def test_a_wrong_class_is_reported_only_if_it_leads_clearly(votes):
     answers = torch.tensor([7, -1, 2]).repeat_interleave(torch.tensor(votes))[None]
     expected = binomtest(votes[0], votes[0] + votes[1]).pvalue <= 0.001
-    assert Smoothing(0.5).leads_clearly(answers, torch.tensor([7])).item() == expected
+    assert Smoothing(0.5).is_significant(answers, torch.tensor([7])).item() == expected
 
 
 def test_the_smoothed_radius_is_from_clopper_and_pearsons_bound():

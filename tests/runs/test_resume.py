@@ -74,11 +74,11 @@ def test_each_kind_of_universal_state_is_kept(cli, faulty, monkeypatch, method):
 
 def test_the_aim_of_a_universal_fit_is_kept(cli, faulty, monkeypatch):
     words = ["universal", faulty, *COMMON, "--steps", "20", "--batch", "16", "--out"]
-    monkeypatch.setattr("feint.universals.aiming._scouted", lambda *_: 3)
+    monkeypatch.setattr("feint.universals.target_class._best_target", lambda *_: 3)
     cli(*words, "whole")
     monkeypatch.setenv("ACCIDENT", "ctrl-c 200")
     assert cli(*words, "out")[0] == 130
-    monkeypatch.setattr("feint.universals.aiming._scouted", lambda *_: 4)
+    monkeypatch.setattr("feint.universals.target_class._best_target", lambda *_: 4)
     assert cli(*words, "out")[0] == 0 and contents("out") == contents("whole")
 
 

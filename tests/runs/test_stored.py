@@ -11,8 +11,8 @@ import feint
 import feint.demo
 from feint.generators import perturbers
 from feint.generators.autoencoder import Autoencoder
-from feint.generators.base import Purpose
-from feint.models.networks import BODIES, Blueprint, Network
+from feint.generators.base import PerturbationSpec
+from feint.models.networks import BODIES, Architecture, Network
 
 STORED = Path(__file__).parents[1] / "stored"
 FILES = STORED / "format-1-files"
@@ -20,9 +20,9 @@ FILES = STORED / "format-1-files"
 
 def layouts():
     """The shapes of the weights of every network that a stored file can name."""
-    purpose = Purpose("any", (3, 32, 32), "linf", 0.1)
+    purpose = PerturbationSpec("any", (3, 32, 32), "linf", 0.1)
     kinds = perturbers.UanNetwork, perturbers.NagNetwork, perturbers.GapNetwork, perturbers.GapPerImage, Autoencoder
-    networks = {f"new:{name}": Network(Blueprint(name, purpose.shape, 10)) for name in BODIES}
+    networks = {f"new:{name}": Network(Architecture(name, purpose.shape, 10)) for name in BODIES}
     networks |= {kind.kind: kind(purpose) for kind in kinds}
     return {
         name: " ".join(f"{key}{list(value.shape)}" for key, value in network.state_dict().items())
@@ -48,7 +48,7 @@ def test_generators_and_perturbations_of_format_1_give_the_same_values():
     generator, x = Autoencoder.load(FILES / "generator.safetensors"), torch.linspace(0, 1, 16).view(1, 1, 4, 4)
     assert float(generator.decode(generator.encode(x), x).sum()) == pytest.approx(-2.8577, abs=1e-3)
     pattern = feint.load_perturbation(FILES / "perturbation.safetensors")
-    assert pattern.sample().flatten().tolist() == pytest.approx([0.1, -0.1, 0, 0.05]) and pattern.purpose.target == 3
+    assert pattern.sample().flatten().tolist() == pytest.approx([0.1, -0.1, 0, 0.05]) and pattern.spec.target == 3
 
 
 def test_stored_weights_still_fit_their_networks():

@@ -17,8 +17,8 @@ from toys import convolutional, linear
 import feint
 from feint.core.batch import Batch
 from feint.core.checkpoint import Checkpoint
-from feint.generators.fitting import Pool
-from feint.models.networks import BODIES, AveragePool, Blueprint, Network
+from feint.generators.fitting import TrainingSet
+from feint.models.networks import BODIES, Architecture, AveragePool, Network
 from feint.training import METHODS, TRADES, CatAndMouse, DeepFool, Fast, adversarial
 from feint.training.collapse import collapse
 from feint.training.loop import Loop
@@ -107,9 +107,9 @@ def test_deepfool_tuning_perturbs_once_by_alpha():
     model, images, labels = linear()
     closest = feint.attack(model, images, labels, "deepfool", norm="linf").adversarial
     course = course_for(model, images, labels, 0.01)
-    course.pool = feint.generators.fitting.Pool(images, labels)
+    course.train_set = feint.generators.fitting.TrainingSet(images, labels)
     DeepFool(alpha=2).prepare(course)
-    assert torch.allclose(course.pool.images, images + 2.04 * (closest - images))
+    assert torch.allclose(course.train_set.images, images + 2.04 * (closest - images))
 
 
 def test_cat_and_mouse_take_turns(demo_model, fashion):
@@ -162,7 +162,7 @@ def test_a_stopped_run_goes_on_and_ends_the_same(fashion, tmp_path, monkeypatch,
 @pytest.mark.parametrize("name", BODIES)
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 75, 100)])
 def test_built_in_networks_fit_any_size(name, shape):
-    assert Network(Blueprint(name, shape, 7))(torch.rand(2, *shape)).shape == (2, 7)
+    assert Network(Architecture(name, shape, 7))(torch.rand(2, *shape)).shape == (2, 7)
 
 
 def test_a_users_own_architecture_is_stored_whole(tmp_path):
@@ -312,7 +312,7 @@ def test_pruned_and_normalised_weights_are_trained_and_stored(cli):
 
 
 def test_a_built_in_network_that_was_pruned_is_stored_as_it_is(tmp_path):
-    model, (_, images, labels) = Network(Blueprint("cnn", (3, 6, 6), 3)), linear(count=20, dtype=torch.float32)
+    model, (_, images, labels) = Network(Architecture("cnn", (3, 6, 6), 3)), linear(count=20, dtype=torch.float32)
     prune.l1_unstructured(model[0], "weight", 0.5)
     trained = feint.train(model, images, labels, "standard", epochs=1, out=tmp_path)
     assert torch.allclose(feint.load_model(tmp_path, device="cpu")(images), trained.model(images), atol=1e-5)
@@ -350,6 +350,6 @@ def test_pooling_has_torchs_values_without_its_kernel_for_sizes_that_do_not_divi
 def test_the_pool_ignores_how_a_device_divides_by_255():
     levels = torch.arange(256.0).view(1, 1, 16, 16)
     for images in (levels / 255, levels * (1 / 255)):
-        pool = Pool.of([Batch.of(images, [0])])
+        pool = TrainingSet.of([Batch.of(images, [0])])
         assert pool.images.dtype == torch.uint8 and torch.equal(pool.pixels(slice(1), images.device), levels / 255)
-    assert Pool.of([Batch.of(levels / 255.01, [0])]).images.dtype == torch.float32
+    assert TrainingSet.of([Batch.of(levels / 255.01, [0])]).images.dtype == torch.float32

@@ -9,7 +9,7 @@ from toys import Counting, Wrapped, distance_to_boundary, linear, size
 
 import feint
 from feint.data.images import read_image
-from feint.generators.base import Purpose
+from feint.generators.base import PerturbationSpec
 from feint.generators.perturbers import UanNetwork
 from feint.universals import GAP, METHODS, NAG, SGA, UAN
 
@@ -73,7 +73,7 @@ def test_nags_samples_differ_more_with_its_diversity_loss(demo_model, fashion):
 
 def test_uan_at_299_pixels_has_few_weights():
     with torch.device("meta"):
-        network = UanNetwork(Purpose("uan", (3, 299, 299), "linf", 10 / 255))
+        network = UanNetwork(PerturbationSpec("uan", (3, 299, 299), "linf", 10 / 255))
         assert network(torch.zeros(2, 3, 299, 299)).shape == (2, 3, 299, 299)
     assert sum(weight.numel() for weight in network.parameters()) < 12_000_000
 
@@ -141,4 +141,4 @@ def test_two_classes_do_not_cancel(method):
     eps = float(distances.quantile(0.4))
     best = max(float(((distances < eps) & (labels == side)).float().mean()) for side in (0, 1))
     found = feint.universal(model, images, None, method, eps=eps, test=images)
-    assert 0.85 * best < found.fooling_rate <= best + 1e-6 and found.perturber.purpose.target is None
+    assert 0.85 * best < found.fooling_rate <= best + 1e-6 and found.perturber.spec.target is None

@@ -24,15 +24,14 @@ from feint.core.settings import by_name
 from feint.core.threat import Threat
 from feint.data.dataset import DataSet
 from feint.engine.evaluator import Evaluator
-from feint.engine.isolation import borrowed
+from feint.engine.isolation import isolated
 from feint.engine.signature import signature
 from feint.engine.surrogates import labelled_by, prepare_for_fitting, require_agreement, surrogate
 from feint.errors import InputError
-from feint.generators.autoencoder import Autoencoder
-from feint.generators.base import Purpose
-from feint.generators.fitting import Pool
+from feint.generators.autoencoder import Autoencoder, fit_generator
+from feint.generators.base import PerturbationSpec
+from feint.generators.fitting import TrainingSet
 from feint.generators.perturbers import Pattern, Perturber, load_perturbation
-from feint.generators.transferable import fit_generator
 from feint.runs.config import SEARCH_ONLY, Config, refuse_unless
 from feint.runs.pictures import magnified, save_picture, save_strips
 from feint.runs.progress import Progress
@@ -40,8 +39,8 @@ from feint.runs.schema import StoredUniversal
 from feint.runs.store import Store
 from feint.search.diagnosis import NOT_A_NUMBER
 from feint.universals import METHODS, Method
-from feint.universals.aiming import fit_aimed
-from feint.universals.judging import TransferEvaluation, Verdict
+from feint.universals.evaluation import TransferEvaluation, Verdict
+from feint.universals.target_class import fit_perturbation
 
 SHOWN = 12
 
@@ -122,10 +121,10 @@ def universal(
     others = {name: config.other_model(each) for name, each in named(transfer, 2).items()}
     if applied is None:
         learning, judging = config.held_out(data, test, 0.2 if holdout is None else holdout)
-        purpose = Purpose(chosen.name, tuple(data.shape), threat.norm.name, threat.eps, data.one_target())  # type: ignore[arg-type]
+        purpose = PerturbationSpec(chosen.name, tuple(data.shape), threat.norm.name, threat.eps, data.one_target())  # type: ignore[arg-type]
     else:
         applied.perturb(torch.zeros(1, *data.shape))  # refuses another size before any work
-        judging, purpose = data, applied.purpose
+        judging, purpose = data, applied.spec
 
     @cache
     def recipe() -> Any:
@@ -189,22 +188,22 @@ def universal(
 def _fit(
     config: Config,
     method: Method,
-    purpose: Purpose,
+    purpose: PerturbationSpec,
     data: DataSet,
     learning: DataSet,
     unjudged: list[Unjudged],
     store: Store | None,
 ) -> Universal:
     """The class to leave is the model's own answer, so labels serve only to check its accuracy."""
-    with borrowed(data.classifier, config.seed), Progress(method.name, 1, config.progress) as progress:
+    with isolated(data.classifier, config.seed), Progress(method.name, 1, config.progress) as progress:
         model = surrogate(data.classifier, sample := learning.sample())
         if store is not None:
             store.require_same_model(signature(model, sample))
         check = config.accuracy_check(model, data)
-        pool = Pool.of(labelled_by(model, batch, check) for batch in learning.readable(unjudged))
+        pool = TrainingSet.of(labelled_by(model, batch, check) for batch in learning.readable(unjudged))
         model.require_class(purpose.target or 0)
         prepare_for_fitting(model)
-        fitted = fit_aimed(method, model, pool, purpose, progress.advance, store.checkpoint() if store else None)
+        fitted = fit_perturbation(method, model, pool, purpose, progress.advance, store.checkpoint() if store else None)
         judged = fitted if fitted.is_per_image else method.best_sample(model, pool, fitted)
     return Universal(judged, None if isinstance(fitted, Pattern) else fitted, len(pool))
 
@@ -219,12 +218,12 @@ def _judge(
     check: Callable[[Tensor, Tensor | None], None] | None,
 ) -> tuple[list[list[object]], list[tuple[str, dict[str, Tensor]]]]:
     """The rows of images.csv, and the report's pictures."""
-    rows, strips, target = list[list[object]](), list[tuple[str, dict[str, Tensor]]](), perturber.purpose.target
+    rows, strips, target = list[list[object]](), list[tuple[str, dict[str, Tensor]]](), perturber.spec.target
     with Progress("judging", len(data), config.progress) as progress:
         for batch in data.readable(unjudged):
             perturbed = perturber.perturb(batch.images, config.seed)
             if save_in is not None:  # what is judged is what is saved
-                perturbed = _on_grid(batch.images, perturbed, perturber.purpose)
+                perturbed = _on_grid(batch.images, perturbed, perturber.spec)
             answers, labels = (
                 evaluation.add(batch, perturbed),
                 [None] * len(batch) if batch.labels is None else batch.labels.tolist(),
@@ -252,7 +251,7 @@ def _judge(
     return rows, strips
 
 
-def _on_grid(images: Tensor, perturbed: Tensor, purpose: Purpose) -> Tensor:
+def _on_grid(images: Tensor, perturbed: Tensor, purpose: PerturbationSpec) -> Tensor:
     """Each value is rounded towards the image."""
     rounded = from_levels((255 * perturbed - 0.499 * (perturbed - images).sign()).round().clamp(0, 255))
     if (get_norm(purpose.norm).size(rounded - images) > 1.001 * purpose.eps).any():
@@ -289,12 +288,12 @@ def train_generator(
     data = config.data_set(source, first, target)
     with ExitStack() as stack, Progress("generator", 1, config.progress) as progress:
         for classifier in (*others, first):
-            stack.enter_context(borrowed(classifier, config.seed))
+            stack.enter_context(isolated(classifier, config.seed))
         models = [surrogate(classifier, data.sample()) for classifier in (first, *others)]
         if others and len(trial := labelled_by(models[0], data.spread(48))):
             for other in models[1:]:
                 require_agreement(other, trial.images, trial.labels)  # type: ignore[arg-type]
-        pool = Pool.of(batch if data.labelled else labelled_by(models[0], batch) for batch in data.readable([]))
+        pool = TrainingSet.of(batch if data.labelled else labelled_by(models[0], batch) for batch in data.readable([]))
         generator = fit_generator(models, pool, bound, data.one_target(), steps, progress.advance)
     if out is not None:
         generator.save(out)

@@ -12,11 +12,11 @@ from feint.core.result import UNJUDGED, Stage
 from feint.data.limits import read_text
 from feint.errors import InputError, first_line
 from feint.explaining.leak import Leak
-from feint.explaining.scoring import Standing
+from feint.explaining.scoring import MethodScore
 from feint.lipschitz.smoothing import Smoothing
 from feint.runs.tables import Score, Transfer
 from feint.training.state import Metrics
-from feint.universals.judging import Verdict
+from feint.universals.evaluation import Verdict
 
 FORMAT_VERSION = 1
 Outcome = Literal["PASSED", "FAILED", "INCONCLUSIVE"]
@@ -171,7 +171,7 @@ class StoredComparison(StoredWork):
 class StoredExplanation(StoredWork):
     methods: list[str]
     gallery: list[Strip]
-    ranking: list[Standing]
+    ranking: list[MethodScore]
     leak: Leak | None
     counterfactuals: list[Strip] = []
 
