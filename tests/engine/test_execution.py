@@ -100,7 +100,11 @@ def test_chunker_settles_on_the_fastest_size(monkeypatch):
         clock[0] += 10 + count * (1 if count <= 32 else 2)
         return range(rows.start, rows.stop)
 
-    assert [row for rows in chunker.map(work, 1000) for row in rows] == list(range(1000))
+    seen = []
+    for attempt in chunker.attempts(1000, lambda _: False):
+        with attempt as rows:
+            seen += work(rows)
+    assert seen == list(range(1000))
     assert chunker.size == 32
 
 

@@ -24,6 +24,10 @@ class Reported:
 
     report: Any = None
 
+    @property
+    def conclusive(self) -> bool:
+        return bool(self.report.conclusive)
+
     def plot(self) -> Any:
         """The main chart, as a Matplotlib figure."""
         if self.report is None:

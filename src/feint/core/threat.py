@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from feint.core.norms import L0, LINF, Norm
 from feint.errors import InputError
@@ -16,8 +17,10 @@ class Threat:
     queries: int | None = None
 
     def __post_init__(self) -> None:
-        if self.queries is not None and not 1 <= self.queries <= 10**9:
-            raise InputError(f"The query budget must be at least 1 and at most 10^9, not {self.queries}.")
+        if self.queries is not None and not (isinstance(self.queries, Integral) and 1 <= self.queries <= 10**9):
+            raise InputError(
+                f"The query budget must be a whole number, at least 1 and at most 10^9, not {self.queries!r}."
+            )
         if self.eps is None:
             return
         if not math.isfinite(self.eps) or self.eps < 0:

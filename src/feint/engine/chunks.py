@@ -1,12 +1,10 @@
 """How many images go through the model at once, measured on the work itself."""
 
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-
-Output = TypeVar("Output")
 
 
 class Chunker:
@@ -29,24 +27,29 @@ class Chunker:
             largest = min(largest, 2 * guess, cap)
         return cls(1 << (guess.bit_length() - 1), largest, device)
 
-    def map(self, work: Callable[[slice], Output], count: int) -> list[Output]:
-        outputs, start = [], 0
-        while start < count:
-            size = min(self.size, count - start)
-            timed = not self._settled and size == self.size
-            began = self._now() if timed else 0
+    def attempts(self, count: int, recover: Callable[[Exception], bool]) -> Iterator[AbstractContextManager[slice]]:
+        """Enter each to get its rows. They come again if memory ran out, or if `recover` has dealt with the error."""
+        start = 0
+
+        @contextmanager
+        def attempt(size: int) -> Iterator[slice]:
+            nonlocal start
+            began = self._now() if (timed := not self._settled and size == self.size) else 0
             try:
-                outputs.append(work(slice(start, start + size)))
+                yield slice(start, start + size)
             except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
+                if size > 1 and is_out_of_memory(error):
+                    self.size = self.largest = size // 2
+                    self._settled = True
+                elif not recover(error):
                     raise
-                self.size = self.largest = size // 2
-                self._settled = True
-                continue
-            if timed:
-                self._note((self._now() - began) / size)
-            start += size
-        return outputs
+            else:
+                if timed:
+                    self._note((self._now() - began) / size)
+                start += size
+
+        while start < count:
+            yield attempt(min(self.size, count - start))
 
     def _now(self) -> float:
         if self.device.type != "cpu" and torch.accelerator.is_available():

@@ -195,18 +195,15 @@ class Evaluator:
 
     def exact(self, x: Tensor, again: Again | None = None) -> Tensor:
         """Logits from the model as the user gave it. For a noisy model, the log of its votes on fresh samples."""
-
-        def work(rows: slice) -> Tensor:
-            if not self.info.noisy:
-                return self._visible_logits(x, again, 1, Path(), rows)
-            samples = torch.stack([self._visible_logits(x, again, 1, Path(), rows) for _ in range(self.votes)])
-            votes = functional.one_hot(samples.argmax(2), samples.shape[2]).sum(0)
-            return (votes + 0.5 + 0.25 * samples.softmax(2).mean(0)).log()  # the last term orders ties
-
-        return _joined(self._chunkers["exact"].map(work, len(x)))
+        return _joined(self.in_chunks("exact", partial(self._verdict, x, again), len(x)))
 
     def scores(self, x: Tensor, precise: bool = False, again: Again | None = None) -> Tensor:
-        return _joined(self._map("scores", partial(self._visible_logits, x, again, self.eot_samples), len(x), precise))
+        def work(rows: slice) -> Tensor:
+            return _mean(
+                [self._visible_logits(x, rows, self._paths.forward(precise), again) for _ in range(self.eot_samples)]
+            )
+
+        return _joined(self.in_chunks("scores", work, len(x), precise))
 
     def gradients(
         self, x: Tensor, objective: Objective, smoothing: Tensor | float | None = None, precise: bool = False
@@ -221,13 +218,16 @@ class Evaluator:
         backward = self._paths.backward()
         if not self._paths.verify_gradients(precise, widths is not None):
             widths = None
-
-        def work(forward: Path, rows: slice) -> tuple[Tensor, ...]:
-            path, width = replace(backward, weights=forward.weights), None if widths is None else widths[rows]
-            samples = [self.differentiate(x[rows], objective, path, width, rows) for _ in range(self.eot_samples)]
-            return tuple(map(_mean, zip(*samples, strict=True)))
-
-        logits, values, gradients = map(_joined, zip(*self._map("gradients", work, len(x), precise), strict=True))
+        chunks = []
+        for attempt in self._attempts("gradients", len(x), precise):
+            with attempt as rows:
+                path, samples = replace(backward, weights=self._paths.forward(precise).weights), []
+                for _ in range(self.eot_samples):
+                    samples.append(
+                        self.differentiate(x[rows], objective, path, None if widths is None else widths[rows], rows)
+                    )
+                chunks.append(tuple(map(_mean, zip(*samples, strict=True))))
+        logits, values, gradients = map(_joined, zip(*chunks, strict=True))
         return logits, values, gradients
 
     def differentiable(self, x: Tensor, precise: bool, mode: TorchFunctionMode | None = None) -> Tensor:
@@ -243,9 +243,13 @@ class Evaluator:
             logits.register_hook(count)
         return logits
 
-    def in_chunks(self, kind: str, work: Callable[[slice], Output], count: int, precise: bool) -> list[Output]:
-        """`work` on as many rows at a time as suit passes of this kind: `scores` or `gradients`."""
-        return self._map(kind, lambda _, rows: work(rows), count, precise)
+    def in_chunks(self, kind: str, work: Callable[[slice], Output], count: int, precise: bool = True) -> list[Output]:
+        """`work` on as many rows at a time as suit passes of this kind: `exact`, `scores` or `gradients`."""
+        outputs = []
+        for attempt in self._attempts(kind, count, precise):
+            with attempt as rows:
+                outputs.append(work(rows))
+        return outputs
 
     def retried(
         self, call: Callable[[Tensor], Tensor], x: Tensor, rows: slice, again: Again | None, width: int
@@ -291,10 +295,15 @@ class Evaluator:
             gradients.append(torch.zeros_like(x) if gradient is None else gradient.contiguous().nan_to_num(0, 0, 0))
         return logits.detach(), values.detach(), gradients[0] if values.dim() == 1 else torch.stack(gradients, 1)
 
-    def _visible_logits(self, x: Tensor, again: Again | None, samples: int, path: Path, rows: slice) -> Tensor:
-        """As much of a pass as the access allows, as the mean of so many EOT samples."""
-        if samples > 1:
-            return _mean([self._visible_logits(x, again, 1, path, rows) for _ in range(samples)])
+    def _verdict(self, x: Tensor, again: Again | None, rows: slice) -> Tensor:
+        if not self.info.noisy:
+            return self._visible_logits(x, rows, Path(), again)
+        samples = torch.stack([self._visible_logits(x, rows, Path(), again) for _ in range(self.votes)])
+        votes = functional.one_hot(samples.argmax(2), samples.shape[2]).sum(0)
+        return (votes + 0.5 + 0.25 * samples.softmax(2).mean(0)).log()  # the last term orders ties
+
+    def _visible_logits(self, x: Tensor, rows: slice, path: Path, again: Again | None) -> Tensor:
+        """As much of a pass as the access allows."""
         if self.classifier.opaque:
             width = self._labels.width if self._labels else self.classes
             logits = self.retried(lambda some: self.logits(some, path), x, rows, again, width)
@@ -304,15 +313,16 @@ class Evaluator:
             return logits
         return top_only(logits, self._paths.error / 2 if path.reduced else 0)
 
-    def _map(self, kind: str, work: Callable[[Path, slice], Output], count: int, precise: bool) -> list[Output]:
-        path = self._paths.forward(precise)
-        try:
-            return self._chunkers[kind].map(partial(work, path), count)
-        except CallError:  # control flow that depends on the image has left the pass that was traced
-            if path.weights is None:
-                raise
-            self._paths.give_up_fast_path()
-            return self._map(kind, work, count, precise)
+    def _attempts(self, kind: str, count: int, precise: bool) -> Iterator[AbstractContextManager[slice]]:
+        def recover(error: Exception) -> bool:
+            """Control flow that depends on the image may leave the pass that was traced."""
+            if is_mendable := isinstance(error, CallError) and self._paths.forward(precise).weights is not None:
+                self._paths.give_up_fast_path()
+            return is_mendable
+
+        if kind != "exact":
+            self._paths.forward(precise)  # its trial must not be timed as a chunk
+        return self._chunkers[kind].attempts(count, recover)
 
 
 def _mean(samples: Sequence[Tensor]) -> Tensor:

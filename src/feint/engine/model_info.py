@@ -71,7 +71,7 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
             scores = scores_in(answer := classifier.answer(x.clone()))
         explains = classifier.opaque and explanation_in(answer) is not None
         whole = not scores.is_floating_point()
-        return as_table(scores, len(x)).clone()
+        return as_table(scores.detach(), len(x)).clone()
 
     def table(x: Tensor) -> Tensor:
         parts = x.split(1) if per_image else [x]

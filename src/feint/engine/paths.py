@@ -80,10 +80,15 @@ class Paths:
                     ours = self._gradient(replace(backward, weights=weights), smoothed)
                 except RuntimeError:
                     ours = torch.full_like(true, torch.nan)
-            # In bfloat16 some units fall on the other side. Noise allows no comparison.
-            allowed = 0.7 if weights is not None and weights.reduced else max(0.05, 30 * self._info.rounding)
-            error = (ours - true).norm() if self._is_comparable else ours.sum() * 0
-            self._verified[weights, smoothed] = bool(error <= allowed * true.norm())
+            error = float(
+                (ours - true).norm() / true.norm().clamp_min(1e-30) if self._is_comparable else ours.sum() * 0
+            )
+            is_true = error <= max(0.05, 30 * self._info.rounding)
+            if not is_true and weights is not None and weights.reduced and error < 0.8:
+                # In bfloat16 some units fall on the other side, which would hide a fault in the folding.
+                folded = self.forward(True).weights
+                is_true = folded is None or self._has_true_gradient(folded, smoothed)
+            self._verified[weights, smoothed] = is_true
         return self._verified[weights, smoothed]
 
     def _gradient(self, path: Path, smoothed: bool = False) -> Tensor:
@@ -132,6 +137,7 @@ class Paths:
             agrees = False
         return path if agrees else self.plain
 
+    @torch.no_grad()
     def _disagreement(self, path: Path) -> float:
         """The most that a difference between two of the highest logits moves on this path."""
         valid = is_valid(self.reference)
@@ -166,6 +172,7 @@ class Paths:
         is_flat = share_dead(within, is_edge) > share_dead(within, (probe - 0.5).abs() < 0.3) + 0.2
         return inside if revives or turns else plain, is_flat
 
+    @torch.no_grad()
     def _choose_backward(self) -> Path:
         """If some call cuts the gradient, the path along which one step gains the most."""
         trace, images = self._info.trace, self._info.images

@@ -169,10 +169,10 @@ class Config(BaseModel):
         is_wanted = always or not is_at_hand(data)
         return accuracy_check(evaluator, len(data), data.every) if is_wanted and not self.allow_chance else None
 
-    def keeps_images(self, data: DataSet) -> bool:
-        """Whether the result may hold a picture for every image."""
+    def keeps_images(self, data: DataSet, are_its_purpose: bool = True) -> bool:
+        """Whether the result holds a picture for every image. Those that are a call's purpose must go somewhere."""
         is_small = is_at_hand(data) or 4 * len(data) * data.shape.numel() <= MOST_BYTES_RETURNED
-        return is_small if self.keep_images is None else self.keep_images
+        return is_small or (are_its_purpose and self.out is None) if self.keep_images is None else self.keep_images
 
     def recipe(
         self, command: str, sets: Mapping[str, DataSet], others: Sequence[Classifier] = (), /, **fields: Any

@@ -107,7 +107,7 @@ class Runner(ExitStack):
     def search(self, model: str, attack: str, store: Store | None, gallery: Gallery | None = None) -> Result:
         data, prepared = self.sets[model], self._prepare(model, attack)
         number = list(itertools.product(self.sets, self.jobs)).index(prepared.key)
-        keeps_images = gallery is not None and self.config.keeps_images(data)
+        keeps_images = gallery is not None and self.config.keeps_images(data, self.command == "attack")
         parts, done = list[Result](), 0
 
         def checkpoint() -> Checkpoint | None:
@@ -153,7 +153,7 @@ class Runner(ExitStack):
             raise InputError(f"A worker found another model, data set or release; {SAME_FILES}.")
         if not signature.are_alike((prepared := self._prepare(*key)).signature, expected):
             raise InputError(f"A worker's model gives other scores; {SAME_FILES}.")
-        return self._search_block(prepared, next(self.sets[key[0]].batches(indices, len(indices))), progress)
+        return next(self._search_here(prepared, indices, len(indices), progress))
 
     @cached_property
     def _pool(self) -> Any:
@@ -195,9 +195,9 @@ class Runner(ExitStack):
         return self._latest
 
     def _blocks(self, prepared: _Prepared, indices: Sequence[int], progress: Ahead) -> Iterator[Result]:
-        data, size = self.sets[prepared.key[0]], self._block_size(prepared)
+        size = self._block_size(prepared)
         if not self._is_spread:
-            return (self._search_block(prepared, batch, progress) for batch in data.batches(indices, size))
+            return self._search_here(prepared, indices, size, progress)
         blocks = (indices[start : start + size] for start in range(0, len(indices), size))
         return self._pool.map([(prepared.key, block, self.recipe, prepared.signature) for block in blocks], progress)
 
@@ -220,11 +220,14 @@ class Runner(ExitStack):
             most = min(most, math.ceil(len(data) / workers))
         return math.ceil(len(data) / math.ceil(len(data) / most))
 
-    def _search_block(self, prepared: _Prepared, batch: Batch, progress: Ahead | None) -> Result:
-        job, evaluator = prepared.job, prepared.evaluator
-        result = search_block(job, evaluator, batch, prepared.check, progress)
-        if not self.judges:
-            return result
+    def _search_here(
+        self, prepared: _Prepared, indices: Sequence[int], size: int, progress: Ahead | None
+    ) -> Iterator[Result]:
+        for batch in self.sets[prepared.key[0]].batches(indices, size):
+            result = search_block(prepared.job, prepared.evaluator, batch, prepared.check, progress)
+            yield self._with_transfer(prepared.job, prepared.evaluator, batch, result) if self.judges else result
+
+    def _with_transfer(self, job: Job, evaluator: Evaluator, batch: Batch, result: Result) -> Result:
         examples, columns = result.adversarial, []
         if job.eps and job.attack.sees != "labels":  # an example that only just works says little about transfer
             examples = search_block(replace(job, stop="strongest"), evaluator, batch).adversarial

@@ -81,6 +81,8 @@ def _of_the_search(job: Job, result: Result, unsettled: int) -> Iterator[Finding
         )
     # To an attacker without gradients a budget is part of the threat.
     is_by_queries = result.access != "gradients" or (job.attack.needs != "gradients" and not job.attack.adapts)
+    if is_by_queries:
+        queries = min(filter(None, [queries, getattr(job.attack, "steps", 0)]), default=0)
     if count := unsettled * (0 < queries < FEWEST_QUERIES) if is_by_queries else seen.cut_short:
         yield Finding(
             "search-cut-short",
