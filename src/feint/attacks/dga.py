@@ -112,16 +112,15 @@ class DGA(Attack):
             fitness = margins / run.goal.temperature[:, None] + bonus + FLIP * (margins > 0)
             return fitness.masked_fill(~is_in_budget, -torch.inf)
 
-        def review(population: State) -> None:
+        generations = min(self.generations, max(0, round_.queries // self.population - 1))
+        genes = run.uniform(self.population, round_.genes, 1 + run.images.shape[1])
+        optimiser = SWARMS.get(self.optimiser, (self._breed, keep_the_fittest))
+        for population in evolve(run, optimiser, genes, score, generations):
             best = population.elite_fitness[:, 0]
             state.stalled = (state.stalled + 1) * (best <= state.best)
             state.best = best
             kept.signs[run.origin] = _with_genes(state, population.elite[:, :1])[:, 0]
             run.retire((state.stalled >= STALL) | ((best > FLIP / 2) & (round_.amplitude > 1)))
-
-        generations = min(self.generations, max(0, round_.queries // self.population - 1))
-        genes = run.uniform(self.population, round_.genes, 1 + run.images.shape[1])
-        evolve(run, SWARMS.get(self.optimiser, (self._breed, keep_the_fittest)), genes, score, generations, review)
 
     def _breed(self, run: Run, state: State, generation: int, generations: int) -> Tensor:
         return genetic(run, state, self.mutation, self.crossover)

@@ -5,7 +5,7 @@ Genes lie in [0, 1], with the shape (N, members, genes, values). The state holds
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -27,14 +27,9 @@ def members(values: Tensor, indices: Tensor) -> Tensor:
 
 
 def evolve(
-    run: Run,
-    optimiser: tuple[Propose, Select],
-    genes: Tensor,
-    score: Callable[[Tensor], Tensor],
-    generations: int,
-    review: Callable[[State], None] = lambda state: None,
-) -> None:
-    """`score` gives the fitness of up to BREADTH members per row. `review` sees every generation."""
+    run: Run, optimiser: tuple[Propose, Select], genes: Tensor, score: Callable[[Tensor], Tensor], generations: int
+) -> Iterator[State]:
+    """The state after each generation. `score` gives the fitness of up to BREADTH members per row."""
 
     def evaluate(trials: Tensor) -> Tensor:
         fitness = torch.cat([score(part) for part in trials.split(BREADTH, 1)], 1)
@@ -44,11 +39,11 @@ def evolve(
     propose, select = optimiser
     state = run.state(genes=genes, elite=genes[:, :0], elite_fitness=run.slack[:, None][:, :0])
     state.fitness = evaluate(genes)
-    review(state)
+    yield state
     for generation in run.steps(generations):
         trials = propose(run, state, generation, generations).clamp_(0, 1)
         select(state, trials, evaluate(trials))
-        review(state)
+        yield state
 
 
 def _fittest(groups: list[Tensor], fitnesses: list[Tensor], count: int) -> tuple[Tensor, Tensor]:

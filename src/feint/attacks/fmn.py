@@ -33,13 +33,7 @@ class FMN(Attack):
         self.shrink(run, *nearest_boundary(run, self.candidates))
 
     def shrink(
-        self,
-        parent: Run,
-        margin: Tensor,
-        gradient: Tensor,
-        *,
-        targets: Tensor | None = None,
-        width: Tensor | None = None,
+        self, parent: Run, margin: Tensor, gradient: Tensor, targets: Tensor | None = None, width: Tensor | None = None
     ) -> Tensor:
         """Each row's least successful radius. `margin` and `gradient` are those at the image.
 

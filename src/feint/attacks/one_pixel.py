@@ -34,7 +34,8 @@ class OnePixel(Attack):
         genes = run.uniform(most_pixels(run, run.eps), self.population, 2 + run.images.shape[1]).transpose(1, 2)
         genes[..., 2:].round_()
         optimiser, generations = (self._mutate, replace_parents), steps // self.population
-        evolve(run, optimiser, genes, lambda some: run.margin(paint(run.images, some, run.eps)), generations)
+        for _ in evolve(run, optimiser, genes, lambda some: run.margin(paint(run.images, some, run.eps)), generations):
+            pass  # the run keeps the best point that it is shown
 
     def _mutate(self, run: Run, state: State, generation: int, generations: int) -> Tensor:
         # Three distinct members: a random one, and two at distinct distances from it round the ring.

@@ -23,6 +23,7 @@ from feint.errors import InputError, first_line
 
 NAMED_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "imagenet": "ImageNet"}
 IMAGE_NAMES = "x", "images", "image", "imgs", "img", "data", "inputs"
+Shapes = dict[str, tuple[int, ...]]
 DAMAGE = (zipfile.BadZipFile, zipfile.zlib.error, ValueError, EOFError)  # type: ignore[attr-defined]
 
 
@@ -63,22 +64,14 @@ def from_npz(path: Path, train: bool = False, split: str | None = None) -> Sourc
         except DAMAGE as error:
             raise InputError(f"{path} is damaged: {first_line(error)}.") from error
 
-    columns = (None if values is None else _label_texts(values, shape[0], path) for values in (labels, targets))
-    class_names = None if legend is None else list(map(str, legend.flat))
+    texts, aimed = (None if values is None else _label_texts(values, shape[0], path) for values in (labels, targets))
+    numbers, class_names = list(map(str, range(shape[0]))), None if legend is None else list(map(str, legend.flat))
     return Source(
-        list(map(str, range(shape[0]))),
-        loaders,
-        [path],
-        next(columns),
-        next(columns),
-        lambda i: f"Entry {i} of {path}",
-        class_names,
-        split,
-        list(splits),
+        numbers, loaders, [path], texts, aimed, lambda i: f"Entry {i} of {path}", class_names, split, list(splits)
     )
 
 
-def _image_keys(path: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
+def _image_keys(path: Path, shapes: Shapes) -> dict[str, str]:
     """The array of images of each split. One that mentions no split goes by its own name."""
     keys = [key for key in shapes if parse_split(key)[1] in IMAGE_NAMES]
     if not keys:
@@ -89,9 +82,7 @@ def _image_keys(path: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, str
     return {split or key.lower(): key for split, key in found.items() if key}
 
 
-def _label_keys(
-    path: Path, shapes: dict[str, tuple[int, ...]], images: str, splits: dict[str, str]
-) -> tuple[str | None, ...]:
+def _label_keys(path: Path, shapes: Shapes, images: str, splits: dict[str, str]) -> tuple[str | None, ...]:
     """The arrays of labels, of targets, and of class names."""
     split = parse_split(images)[0]
     labels = _one_key(path, shapes, split, LABEL_NAMES, "y")
@@ -131,15 +122,12 @@ def from_torchvision(name: str, root: Path | None, train: bool = False, split: s
     except (RuntimeError, OSError) as error:
         raise InputError(f"{name} is not in {root} and could not be fetched: {first_line(error)}.") from error
     images, labels = np.asarray(data.data), [str(int(label)) for label in data.targets]
-    return Source(
-        [str(index) for index in range(len(images))],
-        lambda indices: (partial(_fit_array, images[index]) for index in indices),
-        [],
-        labels,
-        class_names=data.classes,
-        split=split,
-        splits=splits,
-    )
+
+    def loaders(indices: Sequence[int]) -> Iterator[Loader]:
+        return (partial(_fit_array, images[index]) for index in indices)
+
+    names = list(map(str, range(len(images))))
+    return Source(names, loaders, [], labels, class_names=data.classes, split=split, splits=splits)
 
 
 def _require_images(path: Path, shape: tuple[int, ...], by_columns: bool, dtype: np.dtype) -> None:
@@ -149,9 +137,8 @@ def _require_images(path: Path, shape: tuple[int, ...], by_columns: bool, dtype:
         raise InputError(f"The images in {path} are over the limit of {limits.MOST_PIXELS:,} pixels.")
     limits.require_count(path, shape[0])
     if by_columns:
-        limits.require_size(
-            f"The Fortran-ordered array in {path}", math.prod(shape) * dtype.itemsize, limits.MOST_BYTES_AT_ONCE
-        )
+        size = math.prod(shape) * dtype.itemsize
+        limits.require_size(f"The Fortran-ordered array in {path}", size, limits.MOST_BYTES_AT_ONCE)
 
 
 def _small_array(archive: zipfile.ZipFile, name: str, path: Path) -> np.ndarray:

@@ -101,10 +101,9 @@ class ClassMap:
         return number
 
     def _named(self, label: str, where: Callable[[str], str]) -> int:
-        matches = sorted(self._matches(label))
-        if not matches and whole_number(label) is not None:
-            return self._numbered(label, where)
-        if not matches:
+        if not (matches := sorted(self._matches(label))):
+            if whole_number(label) is not None:
+                return self._numbered(label, where)
             assert self.names is not None
             raise InputError(
                 f"{where(label)} names the class {label!r}, which the model does not have (its classes begin "
@@ -126,7 +125,7 @@ class ClassMap:
         return {name: number for number, name in enumerate(self.names)}
 
     def _matches(self, label: str) -> set[int]:
-        if self.names is None:
+        if self.names is None:  # they may come later, so nothing is cached yet
             return set()
         key = _key(label)
         whole, synonyms = self._tables

@@ -20,6 +20,7 @@ from feint.data.classes import ClassMap
 from feint.errors import InputError
 
 MOST_AT_ONCE = 1024
+ClassCounter = Callable[[Tensor], int]
 
 
 class DataSet(ABC):
@@ -30,13 +31,7 @@ class DataSet(ABC):
     labelled: bool
 
     def __init__(
-        self,
-        spec: str,
-        count: int,
-        classifier: Classifier,
-        count_classes: Callable[[Tensor], int],
-        limit: int | None,
-        seed: int,
+        self, spec: str, count: int, classifier: Classifier, count_classes: ClassCounter, limit: int | None, seed: int
     ) -> None:
         self.spec, self.count, self.classifier = spec, count, classifier
         self.indices: Sequence[int] = range(count)
@@ -77,7 +72,7 @@ class DataSet(ABC):
 
     def spread(self, count: int) -> Batch:
         """At most so many readable images from all over the data."""
-        return (next(self.batches(self.indices[:: -(-len(self) // count)], count))).readable()
+        return next(self.batches(self.indices[:: -(-len(self) // count)], count)).readable()
 
     def pixels(self, indices: Sequence[int]) -> Tensor:
         return torch.cat([batch.images for batch in self.batches(indices)])
@@ -88,12 +83,10 @@ class DataSet(ABC):
             self.targets = self.own_targets()
             return
         if isinstance(target, str):
-            target = ClassMap(self.class_names, lambda: self.classes.count).resolve([target], lambda _: "--target")[
-                target
-            ]
-        self.targets = whole_numbers(
-            [target] * self.count if isinstance(target, Integral) else target, self.count, "targets"
-        )
+            named = ClassMap(self.class_names, lambda: self.classes.count)
+            target = named.resolve([target], lambda _: "--target")[target]
+        targets = [target] * self.count if isinstance(target, Integral) else target
+        self.targets = whole_numbers(targets, self.count, "targets")
 
     def own_targets(self) -> Tensor:
         raise InputError("--target column needs a labels table with a target column, or `targets` in an .npz.")

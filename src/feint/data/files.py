@@ -170,13 +170,9 @@ class FileDataSet(DataSet):
                     f"{self.source.names[index]} is {sizes[0]} but the first image is {sizes[1]}; "
                     "give the model's input size with --size."
                 )
-        rows = torch.tensor(indices)
-        return Batch(
-            torch.stack([image if isinstance(image, Tensor) else torch.zeros(self.shape) for image in loaded]),
-            rows,
-            None if self.labels is None else self.labels[rows],
-            errors=[image if isinstance(image, str) else "" for image in loaded],
-        )
+        images = torch.stack([image if isinstance(image, Tensor) else torch.zeros(self.shape) for image in loaded])
+        rows, errors = torch.tensor(indices), [image if isinstance(image, str) else "" for image in loaded]
+        return Batch(images, rows, None if self.labels is None else self.labels[rows], errors=errors)
 
     def _numbers(self, texts: Sequence[str]) -> Tensor:
         place = self.source.place

@@ -20,10 +20,8 @@ from feint.data.sources import Scale
 from feint.errors import first_line
 
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-SUFFIXES = frozenset(
-    [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm"]
-)
-UNSUPPORTED_SUFFIXES = frozenset({".heic", ".heif", ".avif", ".jxl", ".jp2"})
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm"}
+UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".avif", ".jxl", ".jp2"}
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -69,7 +67,9 @@ def read_image(
 def fit(image: Image.Image, geometry: Geometry | None, channels: int | None) -> Tensor:
     """An image that has the model's input size already is left alone, so saved examples read back unchanged."""
     is_grey = channels == 1 if channels else Image.getmodebase(image.mode) == "L" and image.mode != "P"
-    image = _on_white(image).convert("L" if is_grey else "RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if is_grey else "RGB")
     if geometry is not None and (image.height, image.width) != geometry.size:
         image = _resize_and_crop(image, geometry)
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
@@ -164,12 +164,6 @@ def _eight_bit(image: Image.Image, values: np.ndarray, white: int | None, scale:
     colours = np.array(image)
     colours[..., :3] = (scaled * 256).clip(0, 255)  # at full range, the high byte, as in every loader built on Pillow
     image.frombytes(colours.tobytes())
-    return image
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 

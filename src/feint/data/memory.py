@@ -89,34 +89,31 @@ def _take(whole: Batch, blocks: Blocks, classifier: Classifier) -> Iterator[Batc
 def _load(loader: torch_data.DataLoader, order: list[Any], blocks: Blocks, classifier: Classifier) -> Iterator[Batch]:
     """With the loader's own collation and workers, but in the blocks that the search wants."""
     is_default = loader.collate_fn is torch_data.default_collate
-    batches = iter(
-        torch_data.DataLoader(
-            _Seeded(loader.dataset, order),
-            batch_sampler=list(map(list, blocks)),
-            collate_fn=partial(_collate, classifier.geometry) if is_default else loader.collate_fn,
-            num_workers=loader.num_workers * (len(blocks) > 1),
-            worker_init_fn=loader.worker_init_fn,
-            generator=torch.Generator().manual_seed(0),
-        )
+    in_blocks = torch_data.DataLoader(
+        _Seeded(loader.dataset, order),
+        batch_sampler=list(map(list, blocks)),
+        collate_fn=partial(_collate, classifier.geometry) if is_default else loader.collate_fn,
+        num_workers=loader.num_workers * (len(blocks) > 1),
+        worker_init_fn=loader.worker_init_fn,
+        generator=torch.Generator().manual_seed(0),
     )
+    batches = iter(in_blocks)
     for rows in blocks:
         with seeded(rows[0], torch.device("cpu")):  # the collation may be random too
-            batch = _as_batch(next(batches))
+            batch = Batch.of(*_image_and_label(next(batches)))
         if len(batch) != len(rows):
             raise InputError(f"The DataLoader made {len(batch)} images of {len(rows)} items; each item must be one.")
         yield replace(batch, indices=torch.tensor(rows))
 
 
 def _collate(geometry: Any, items: list[Any]) -> Any:
-    pairs = list(map(_image_and_label, items))
-    images = [
-        image_files.fit(x, geometry, getattr(geometry, "channels", None)) if isinstance(x, Image.Image) else x
-        for x, _ in pairs
-    ]
+    rows = []
+    for image, label in map(_image_and_label, items):
+        if isinstance(image, Image.Image):
+            image = image_files.fit(image, geometry, getattr(geometry, "channels", None))
+        rows.append((image,) if label is None else (image, label))
     try:
-        return torch_data.default_collate(
-            [(x,) if y is None else (x, y) for x, (_, y) in zip(images, pairs, strict=True)]
-        )
+        return torch_data.default_collate(rows)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The data set's items must be images of one size, with their labels: {error}.") from error
 
@@ -131,19 +128,14 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
     return image, label
 
 
-def _as_batch(collated: Any) -> Batch:
-    return Batch.of(*_image_and_label(collated))
-
-
 def _spooled(batches: Iterable[Any]) -> Batch:
     """A stream that can be read only from its start goes to a temporary file, so that memory stays flat."""
     count, shape, labels = 0, None, list[Tensor]()
     with tempfile.TemporaryFile() as file:
-        for batch in map(_as_batch, batches):
-            if batch.images.shape[1:] != (shape := shape or batch.images.shape[1:]):
-                raise InputError(
-                    f"The images must all have one shape, not {tuple(shape)} and {tuple(batch.images.shape[1:])}."
-                )
+        for batch in (Batch.of(*_image_and_label(collated)) for collated in batches):
+            own = tuple(batch.images.shape[1:])
+            if own != (shape := shape or own):
+                raise InputError(f"The images must all have one shape, not {shape} and {own}.")
             file.write(batch.images.float().cpu().contiguous().numpy().data)
             count, labels = count + len(batch), labels + ([] if batch.labels is None else [batch.labels])
         if shape is None:

@@ -75,9 +75,8 @@ def from_parquet(shards: Sequence[Path]) -> Source:
     if 0 < len(missing) < len(labels):
         raise InputError(f"{place(missing[0])} has no label.")
     texts = list(map(str, labels)) if labels and not missing else None
-    return Source(
-        [name or str(index) for index, name in enumerate(names)], loaders, shards, texts, None, place, class_names
-    )
+    shown = [name or str(index) for index, name in enumerate(names)]
+    return Source(shown, loaders, shards, texts, place=place, class_names=class_names)
 
 
 @contextmanager
@@ -94,15 +93,11 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _layout(path: Path, schema: Any) -> tuple[str, str | None, list[str] | None]:
     """The column of images, that of labels, and the names of the classes."""
-    images = [
-        field.name
-        for field in schema
-        if {"bytes", "path"} <= {part.name.rpartition(".")[2] for part in field.flatten()}
-    ]
+    parts = [{part.name.rpartition(".")[2] for part in field.flatten()} for field in schema]
+    images = [name for name, own in zip(schema.names, parts, strict=True) if {"bytes", "path"} <= own]
     if len(images) != 1:
-        raise InputError(
-            f"{path} must have one column of images, as {{bytes, path}}; it has {', '.join(schema.names)}."
-        )
+        listed = ", ".join(schema.names)
+        raise InputError(f"{path} must have one column of images, as {{bytes, path}}; it has {listed}.")
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         legends = {name: list(map(str, kind["names"])) for name, kind in features.items() if "names" in kind}

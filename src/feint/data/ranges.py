@@ -33,10 +33,8 @@ class PixelRange:
             return by_convention(values, white)
         scaled = (values.astype(np.float64) - stated[0]) / (stated[1] - stated[0])
         if scaled.min() < -ROUNDING or scaled.max() > 1 + ROUNDING:
-            low, high = _extremes(values)
-            raise InputError(
-                f"An image has values from {low:g} to {high:g}, outside --pixel-range {stated[0]:g},{stated[1]:g}."
-            )
+            (low, high), option = _extremes(values), f"--pixel-range {stated[0]:g},{stated[1]:g}"
+            raise InputError(f"An image has values from {low:g} to {high:g}, outside {option}.")
         return scaled
 
     def _check(self, values: np.ndarray, white: int | None) -> None:

@@ -183,9 +183,8 @@ def _one_hot(columns: list[Column]) -> list[int] | None:
 def _numbered_by_headings(hot: list[int], headings: list[str]) -> tuple[Column, list[str] | None]:
     """Labels and their legend. A prefix that all the headings share, as in label_cat and label_7, is no part of it."""
     prefix = re.sub(r"[^_ =]*$", "", headings[0])
-    names = (
-        [name.removeprefix(prefix) for name in headings] if all(n.startswith(prefix) for n in headings) else headings
-    )
+    is_shared = all(name.startswith(prefix) for name in headings)
+    names = [name.removeprefix(prefix) for name in headings] if is_shared else headings
     if None not in map(whole_number, names):
         return [names[at] for at in hot], None
     return [sys.intern(str(at)) for at in hot], names

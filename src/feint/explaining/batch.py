@@ -46,7 +46,7 @@ class ExplainedBatch:
             # In bfloat16 too many ReLUs fall on the other side for a gradient to keep its ranks. SmoothGrad's own
             # noise is far larger.
             return explainer.maps(self.evaluator, self.images, self.classes, self.keys, method != "smoothgrad")
-        self.logits, maps = explainer(self.evaluator, self.images, self.asked, self.keys, True)
+        self.logits, maps = explainer(self.evaluator, self.images, self.asked, self.keys, True, None)
         return maps
 
     def blank(self, maps: Mapping[str, Tensor]) -> Counter[str]:

@@ -20,18 +20,8 @@ from feint.errors import InputError
 from feint.explaining.guided_backprop import Guided
 from feint.explaining.target_layer import LayerHook, TargetLayer, find_target_layer
 
-Method = Literal[
-    "auto",
-    "saliency",
-    "smoothgrad",
-    "integrated-gradients",
-    "gradient-x-input",
-    "guided-backprop",
-    "occlusion",
-    "gradcam",
-    "own",
-    "random",
-]
+GradientMethod = Literal["saliency", "smoothgrad", "integrated-gradients", "gradient-x-input", "guided-backprop"]
+Method = Literal["auto", GradientMethod, "occlusion", "gradcam", "own", "random"]
 METHODS: tuple[Method, ...] = get_args(Method)
 ONE_PASS = "saliency", "gradient-x-input", "guided-backprop", "gradcam"
 
@@ -65,13 +55,7 @@ class Explainer:
             raise InputError("samples and window must be at least 1, steps at least 2, and noise at least 0.")
 
     def __call__(
-        self,
-        evaluator: Evaluator,
-        x: Tensor,
-        classes: Tensor | None,
-        keys: Tensor,
-        precise: bool,
-        again: Again | None = None,
+        self, evaluator: Evaluator, x: Tensor, classes: Tensor | None, keys: Tensor, precise: bool, again: Again | None
     ) -> tuple[Tensor, Tensor]:
         """Logits (N, K) and maps (N, H, W). A method of one pass needs no `classes`; it takes the model's own."""
         method = self.resolved(evaluator)
@@ -96,7 +80,7 @@ class Explainer:
             chunk = _Chunk(evaluator, x[rows], None if classes is None else classes[rows], keys[rows], precise)
             return chunk, _ATTRIBUTIONS[method](chunk, self).detach().mean(1).to(x.dtype).nan_to_num(0, 0, 0)
 
-        kind = "scores" if method in ("gradcam", "occlusion", "random") else "gradients"
+        kind = "gradients" if method in get_args(GradientMethod) else "scores"
         chunks, maps = zip(*evaluator.in_chunks(kind, work, len(x), precise), strict=True)
         return chunks, torch.cat(maps)
 
@@ -106,10 +90,8 @@ class Explainer:
             preferred: tuple[Method, ...] = "own", "gradcam", "saliency", "occlusion"
             return next(method for method in preferred if self.allows(evaluator, method))
         if not self.allows(evaluator, self.method):
-            lack = LACKS.get(self.method, "gives too little")
-            raise InputError(
-                f"{self.method} cannot be used: the model {lack}. Choose from {', '.join(self.available(evaluator))}."
-            )
+            lack, others = LACKS.get(self.method, "gives too little"), ", ".join(self.available(evaluator))
+            raise InputError(f"{self.method} cannot be used: the model {lack}. Choose from {others}.")
         return self.method
 
     def available(self, evaluator: Evaluator) -> list[Method]:
@@ -258,10 +240,6 @@ def _gradcam(chunk: _Chunk, settings: Explainer) -> Tensor:
     return _enlarged(maps.detach(), chunk.images)
 
 
-def _random(chunk: _Chunk, settings: Explainer) -> Tensor:
-    return random.uniform(chunk.keys, (1, *chunk.images.shape[2:]), chunk.images.dtype)
-
-
 _ATTRIBUTIONS: dict[Method, Callable[[_Chunk, Explainer], Tensor]] = {
     "saliency": lambda chunk, _: chunk.gradient(chunk.images).abs(),
     "smoothgrad": _smoothgrad,
@@ -270,5 +248,5 @@ _ATTRIBUTIONS: dict[Method, Callable[[_Chunk, Explainer], Tensor]] = {
     "guided-backprop": lambda chunk, _: chunk.gradient(chunk.images, Guided()),
     "occlusion": _occlusion,
     "gradcam": _gradcam,
-    "random": _random,
+    "random": lambda chunk, _: random.uniform(chunk.keys, (1, *chunk.images.shape[2:]), chunk.images.dtype),
 }

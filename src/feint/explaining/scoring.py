@@ -15,23 +15,12 @@ from feint.core.text import markdown_table
 from feint.errors import InputError
 from feint.explaining import metrics as measures
 from feint.explaining.batch import ExplainedBatch, require_gradcam
-from feint.explaining.methods import Explainer, Method
+from feint.explaining.methods import Explainer
 
-# Each metric, and whether higher is better.
-METRICS = {
-    "deletion": False,
-    "insertion": True,
-    "mufidelity": True,
-    "mufidelity-uniform": True,
-    "stability-l2": False,
-    "stability-unit": False,
-    "stability-spearman": False,
-    "smoothgrad-distance": False,
-    "smoothgrad-distance-unit": False,
-    "complexity": False,
-}
-USUAL = tuple(metric for metric in METRICS if metric != "mufidelity-uniform")
 FAITHFULNESS = "deletion", "insertion", "mufidelity", "mufidelity-uniform"
+METRICS = *FAITHFULNESS, *measures.STABILITIES, "smoothgrad-distance", "smoothgrad-distance-unit", "complexity"
+HIGHER_IS_BETTER = "insertion", "mufidelity", "mufidelity-uniform"
+USUAL = tuple(metric for metric in METRICS if metric != "mufidelity-uniform")
 
 
 @dataclass(frozen=True)
@@ -66,12 +55,8 @@ class Scorecard(Reported):
         explained, maps = explained.only(answered), {name: own[answered] for name, own in maps.items()}
         curves = cache(lambda: measures.curve_areas(explained, self.scale))
         fidelity = cache(lambda baseline: measures.fidelity(explained, baseline))
-        settings = next(iter(explainers.values()), Explainer())
-
-        @cache
-        def named(method: Method) -> Tensor:
-            return maps[method] if method in explainers else explained.maps(replace(settings, method=method))
-
+        smoothgrad = replace(next(iter(explainers.values()), Explainer()), method="smoothgrad")
+        smoothed = cache(lambda: maps["smoothgrad"] if "smoothgrad" in explainers else explained.maps(smoothgrad))
         for name, own in maps.items():
             found = self._stabilities(explained, own, explainers[name]) if name in explainers else {}
             for metric in self.metrics:
@@ -80,7 +65,7 @@ class Scorecard(Reported):
                 elif metric.startswith("mufidelity"):
                     found[metric] = fidelity("uniform" if metric.endswith("uniform") else "zero")(own)
                 elif metric.startswith("smoothgrad") and name == "saliency":
-                    found[metric] = measures.distance(own, named("smoothgrad"), unit=metric.endswith("unit"))
+                    found[metric] = measures.distance(own, smoothed(), unit=metric.endswith("unit"))
                 elif metric == "complexity":
                     found[metric] = measures.complexity(own)
                 if metric in found:
@@ -104,7 +89,7 @@ class Scorecard(Reported):
         counted = [metric for metric in shared if metric in FAITHFULNESS] or shared
 
         def rank(name: str, metric: str) -> int:
-            sign = 1 if METRICS[metric] else -1
+            sign = 1 if metric in HIGHER_IS_BETTER else -1
             return 1 + sum(sign * row[metric] > sign * means[name][metric] for row in means.values())
 
         scores = []
@@ -121,7 +106,7 @@ class Scorecard(Reported):
 def table(ranking: Sequence[MethodScore]) -> list[list[str]]:
     """A header, and a row per method."""
     shown = [metric for metric in METRICS if any(metric in score.means for score in ranking)]
-    rows = [["method", "rank", *(f"{metric} {'↑' if METRICS[metric] else '↓'}" for metric in shown)]]
+    rows = [["method", "rank", *(f"{metric} {'↑' if metric in HIGHER_IS_BETTER else '↓'}" for metric in shown)]]
     for score in ranking:
         means, errors = score.means, score.errors
         cells = [f"{means[m]:.3g} ± {errors[m]:.1g}" if m in means else "" for m in shown]

@@ -60,10 +60,13 @@ class _Visitor(Interceptor):
     def __init__(self, module: nn.Module | None, through: bool) -> None:
         super().__init__()
         self.module, self.through = module, through
+        self.shapes: dict[Call, torch.Size] = {}
         self._calls: Counter[str] = Counter()
 
     def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
-        raise NotImplementedError
+        """Unless it is overridden, this only notes the `shapes`."""
+        self.shapes[call] = result.shape
+        return result
 
     def handle(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         if not self.through or name == "_set_grad_enabled" or (args and isinstance(args[0], nn.Parameter)):
@@ -91,28 +94,18 @@ class _Visitor(Interceptor):
         super().__exit__(*error)
 
 
-class _Shapes(_Visitor):
-    def __init__(self, module: nn.Module | None, through: bool) -> None:
-        super().__init__(module, through)
-        self.shapes: dict[Call, torch.Size] = {}
-
-    def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
-        self.shapes[call] = result.shape
-        return result
-
-
 class _Candidates(_Visitor):
     """It runs on two images. `shapes` are those for one, so the axis that has grown is the images'."""
 
-    def __init__(self, single: _Shapes, images: Tensor) -> None:
+    def __init__(self, single: _Visitor, images: Tensor) -> None:
         super().__init__(single.module, single.through)
         self.found: dict[TargetLayer, GradientEdge] = {}
-        self._shapes, self._anchor = single.shapes, images.new_zeros((), requires_grad=True)
+        self.shapes, self._anchor = single.shapes, images.new_zeros((), requires_grad=True)
         self._size, self._is_convolved = (images.shape[2], images.shape[3]), False
         self._channels = 0, 0  # their number and stride in the latest layer
 
     def visit(self, call: Call, result: Tensor, in_place: bool) -> Tensor:
-        sides = enumerate(zip(self._shapes.get(call, ()), result.shape, strict=False))
+        sides = enumerate(zip(self.shapes.get(call, ()), result.shape, strict=False))
         axis = next((axis for axis, pair in sides if pair == (1, 2)), None)
         if axis is None or (layout := self._layout(call[0], values := result.movedim(axis, 0))) is None:
             return result
@@ -165,7 +158,7 @@ def find_target_layer(score: Score, image: Tensor, module: nn.Module | None) -> 
     pair = torch.cat([image, (image + shift) % 1])  # they differ in every pixel
     connected = None
     for through in (False, True):
-        score(image, single := _Shapes(module, through))
+        score(image, single := _Visitor(module, through))
         with torch.enable_grad():
             total = score(pair, candidates := _Candidates(single, pair)).sum()
         has_norms = any(target.call[0] in NORMS for target in candidates.found)
@@ -173,9 +166,9 @@ def find_target_layer(score: Score, image: Tensor, module: nn.Module | None) -> 
             if has_norms and target.grid and target.call[0] not in NORMS:
                 continue
             (gradient,) = torch.autograd.grad(total, [edge], retain_graph=True, allow_unused=True)
-            if gradient is not None and target.maps(gradient).nan_to_num(0).any():
-                return target
             if gradient is not None:
+                if target.maps(gradient).nan_to_num(0).any():
+                    return target
                 connected = connected or target
     return connected
 

@@ -67,31 +67,24 @@ class Autoencoder(Generator):
 
 
 def fit_generator(
-    surrogates: Sequence[Evaluator],
-    train_set: TrainingSet,
-    eps: float,
-    target: int | None,
-    steps: int,
-    advance: Advance,
+    models: Sequence[Evaluator], train_set: TrainingSet, eps: float, target: int | None, steps: int, advance: Advance
 ) -> Autoencoder:
-    """Train on the surrogates in turn. Call it inside `active` of each."""
-    device, turns = surrogates[0].device, itertools.cycle(surrogates)
+    """Train on the surrogate `models` in turn. Call it inside `active` of each."""
+    device, turns = models[0].device, itertools.cycle(models)
     with torch.enable_grad():
-        for surrogate in surrogates:
+        for surrogate in models:
             surrogate.require_class(max(int(train_set.classes.max()), target or 0))
             prepare_for_fitting(surrogate)
         generator = Autoencoder(PerturbationSpec("tremba", train_set.shape, LINF.name, eps, target)).to(device)
         optimiser = torch.optim.Adam(generator.parameters(), betas=(0.8, 0.99), fused=True)
 
         def step(images: Tensor, classes: Tensor, done: float) -> None:
-            goal, surrogate = Goal.plain(classes, target), next(turns)
+            goal, model = Goal.plain(classes, target), next(turns)
             codes = generator.encode(images.float()).repeat(2, 1, 1, 1)
             # The search will visit codes far from the image's own.
             codes = codes + 1.5 * torch.randn_like(codes[:, :, :1, :1])
             x = (images + eps * generator.decode(codes, images).unflatten(0, (2, -1))).clamp(0, 1)
-            gradients = diverse_gradients(
-                surrogate, x, lambda z, rows: cross_entropy(z, goal[rows]), DIVERSITY, SMOOTHING
-            )
+            gradients = diverse_gradients(model, x, lambda z, rows: cross_entropy(z, goal[rows]), DIVERSITY, SMOOTHING)
             ascent = unit(gradients.flatten(0, 1), L2.size).view_as(x)
             descend(optimiser, LEARNING_RATE * warmup_cosine(done), x, ascent)
 

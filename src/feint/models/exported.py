@@ -7,8 +7,10 @@ import logging
 import pickle
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -54,19 +56,16 @@ class Exported(nn.Module):
 def load_exported(path: Path, device: torch.device) -> Exported:
     from torch.export.passes import move_to_device_pass  # takes a second to import
 
-    log = logging.getLogger("torch.export")
-    was_disabled, log.disabled = log.disabled, True  # it logs a traceback before it raises
     try:
         _refuse_code(path)
-        with tensors_only():
+        # It logs a traceback before it raises.
+        with tensors_only(), patch.object(logging.getLogger("torch.export"), "disabled", True):
             program = move_to_device_pass(torch.export.load(path), device)
     except InputError:
         raise
     except Exception as error:
         reason = "it holds pickled code" if isinstance(error, pickle.UnpicklingError) else first_line(error)
         raise InputError(f"{path} cannot be read as a torch.export archive of plain tensors: {reason}.") from error
-    finally:
-        log.disabled = was_disabled
 
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if len(inputs) != 1 or getattr(inputs[0], "ndim", 0) != 4:
@@ -91,11 +90,10 @@ def load_exported(path: Path, device: torch.device) -> Exported:
     sample = sample.to(device)
     with torch.no_grad():
         expected = fixed(sample)
-        try:
-            is_free = torch.allclose(free(sample).view_as(expected), expected, rtol=1e-2, atol=1e-4)
-        except RuntimeError:
-            is_free = False
-    return free if is_free else fixed
+        with suppress(RuntimeError):
+            if torch.allclose(free(sample).view_as(expected), expected, rtol=1e-2, atol=1e-4):
+                return free
+    return fixed
 
 
 def _admit_floats(module: Any) -> bool:

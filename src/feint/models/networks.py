@@ -76,43 +76,36 @@ class LengthPool(nn.Module):
         return nn.functional.avg_pool2d(x.square(), 2, divisor_override=1).add_(1e-8).sqrt()
 
 
-def _lenet(channels: int) -> tuple[Layers, list[int]]:
-    return [Centre(), nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)], [500]
+def _lenet(channels: int) -> Layers:
+    return [Centre(), nn.Conv2d(channels, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)]
 
 
-def _cnn(channels: int) -> tuple[Layers, list[int]]:
-    return [*_unit(channels, 16), nn.MaxPool2d(2), *_unit(16, 32), nn.MaxPool2d(2)], [64]
-
-
-def _nin(channels: int) -> tuple[Layers, list[int]]:
+def _nin(channels: int) -> Layers:
     def stage(before: int, width: int, side: int) -> Layers:
         return [*_unit(before, width, side=side), *_unit(width, width, side=1), *_unit(width, width, side=1)]
 
     layers = [*stage(channels, 48, 5), nn.MaxPool2d(2), *stage(48, 96, 5), nn.AvgPool2d(2), *stage(96, 96, 3)]
-    return [*layers, nn.AdaptiveAvgPool2d(1)], []
+    return [*layers, nn.AdaptiveAvgPool2d(1)]
 
 
-def _resnet(channels: int) -> tuple[Layers, list[int]]:
-    def down(before: int, after: int, side: int = 3) -> Layers:
-        return _unit(before, after, 2, side, nn.SiLU)
-
-    return [*down(channels, 32, 5), _Block(32), *down(32, 64), _Block(64)], [256]
+def _resnet(channels: int) -> Layers:
+    return [*_unit(channels, 32, 2, 5, nn.SiLU), _Block(32), *_unit(32, 64, 2, 3, nn.SiLU), _Block(64)]
 
 
-def _lipschitz_cnn(channels: int) -> tuple[Layers, list[int]]:
+def _lipschitz_cnn(channels: int) -> Layers:
     # With more outputs than a window has values, or windows that do not overlap, no length is lost to the constraint.
-    return [Centre(), nn.Conv2d(channels, 32, 4, 2, 1), MaxMin(), nn.Conv2d(32, 64, 2, 2), MaxMin()], [128]
+    return [Centre(), nn.Conv2d(channels, 32, 4, 2, 1), MaxMin(), nn.Conv2d(32, 64, 2, 2), MaxMin()]
 
 
-# For a number of channels: the layers on the image, and the widths of the hidden dense layers after them.
-BODIES: dict[str, Callable[[int], tuple[Layers, list[int]]]] = {
-    "lenet": _lenet,
-    "mlp": lambda channels: ([Centre()], [500, 150]),
-    "cnn": _cnn,
-    "nin": _nin,
-    "resnet": _resnet,
-    "lipschitz-mlp": lambda channels: ([Centre()], [128, 128, 128]),
-    "lipschitz-cnn": _lipschitz_cnn,
+# The layers on the image, for a number of channels, and the widths of the hidden dense layers after them.
+BODIES: dict[str, tuple[Callable[[int], Layers], list[int]]] = {
+    "lenet": (_lenet, [500]),
+    "mlp": (lambda channels: [Centre()], [500, 150]),
+    "cnn": (lambda channels: [*_unit(channels, 16), nn.MaxPool2d(2), *_unit(16, 32), nn.MaxPool2d(2)], [64]),
+    "nin": (_nin, []),
+    "resnet": (_resnet, [256]),
+    "lipschitz-mlp": (lambda channels: [Centre()], [128, 128, 128]),
+    "lipschitz-cnn": (_lipschitz_cnn, [128]),
 }
 
 
@@ -134,7 +127,8 @@ class Network(nn.Sequential):
     def __init__(self, architecture: Architecture) -> None:
         if architecture.name not in BODIES:
             raise InputError(f"Unknown network {architecture.name!r}; choose from {', '.join(BODIES)}.")
-        layers, widths = BODIES[architecture.name](architecture.shape[0])
+        body, widths = BODIES[architecture.name]
+        layers = body(architecture.shape[0])
         try:
             features = nn.Sequential(*layers).eval()(torch.zeros(1, *architecture.shape))
         except RuntimeError as error:

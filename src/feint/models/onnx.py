@@ -62,10 +62,8 @@ class OnnxFunction:
             padded = part if len(part) == size else np.resize(part, (size, *part.shape[1:]))
             inputs = {self._input: np.ascontiguousarray(padded, self._type)}
             values = self._session.run([*self._outputs.values()], inputs)
-            tables = {
-                role: value.reshape(size, -1)[: len(part)] for role, value in zip(self._outputs, values, strict=True)
-            }
-            answers.append(self._answer(**tables))
+            tables = [value.reshape(size, -1)[: len(part)] for value in values]
+            answers.append(self._answer(**dict(zip(self._outputs, tables, strict=True))))
         return np.concatenate(answers)
 
     def _answer(self, scores: np.ndarray | None = None, labels: np.ndarray | None = None) -> np.ndarray:

@@ -33,9 +33,8 @@ def measure_normalisation(process: Processor, channels: int, name: str) -> tuple
     is_affine = np.allclose(255 * (response(mixed) - black), gain * mixed[order], rtol=1e-3)
     if sorted(order) != list(range(channels)) or not is_affine:
         raise InputError(f"The image processor of {name} changes colours by more than a mean and a std; {FACTORY}.")
-    mean, std = (
-        [float(f"{value + 0:.6g}") for value in values[order.argsort()]] for values in (-black / gain, 1 / gain)
-    )
+    statistics = np.stack([-black / gain, 1 / gain])[:, order.argsort()]
+    mean, std = ([float(f"{value + 0:.6g}") for value in values] for values in statistics)
     return mean, std, order.tolist()
 
 

@@ -44,8 +44,8 @@ class ShortAttack(Objective):
             )
             remedy = f"The weights went back to the last good epoch, and any further ones used {more} steps."
             state.findings.append(Finding("catastrophic-overfitting", cause, remedy))
-            return metrics
-        state.memory |= {f"sound.{name}": value for name, value in weights.items()}
+        else:
+            state.memory |= {f"sound.{name}": value for name, value in weights.items()}
         return metrics
 
 

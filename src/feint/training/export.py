@@ -62,9 +62,8 @@ def write_model(folder: Path, classifier: Classifier, sample: Tensor) -> list[Fi
             bare(sample.clone())  # a cache that is filled while tracing would hold no values
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attribute")  # a pruned layer sets its weight in each pass
-            program = torch.export.export(
-                bare, (torch.zeros(sample.shape),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
-            )
+            any_batch = [{0: torch.export.Dim.AUTO}]
+            program = torch.export.export(bare, (torch.zeros(sample.shape),), dynamic_shapes=any_batch)
         if not answer_alike(bare, program.module(), sample.float()):
             raise ValueError("the exported graph gives other scores than the model")
         torch.export.save(program, stream := io.BytesIO())

@@ -121,7 +121,8 @@ def train_copy(
     """The model is written to the checkpoint's folder."""
     if original.access != "gradients" or not list(original.parameters()):
         raise InputError("Training needs a PyTorch model with weights.")
-    if isinstance(plan.objective, HKRObjective) and not _is_constrained(original):
+    is_constrained = is_lipschitz(original.model) or any(map(parametrize.is_parametrized, original.modules()))
+    if isinstance(plan.objective, HKRObjective) and not is_constrained:
         raise InputError(
             f"{plan.objective.name} has no minimum unless the network is constrained: use new:lipschitz-cnn, "
             "new:lipschitz-mlp, or deel-torchlip's layers."
@@ -152,10 +153,6 @@ def train_copy(
     before, after = (search_all(job, model, judging(), images=False) for model in (original, classifier))
     state.findings += collapse(after.clean_prediction, after.labels, classifier.class_names)
     return Trained(classifier, state.history, state.findings, len(kept), before, after)
-
-
-def _is_constrained(classifier: Classifier) -> bool:
-    return is_lipschitz(classifier.model) or any(map(parametrize.is_parametrized, classifier.modules()))
 
 
 def _copy(original: Classifier, device: torch.device) -> Classifier:

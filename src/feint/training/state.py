@@ -54,12 +54,9 @@ class TrainState:
 
     def __post_init__(self) -> None:
         self.evaluator = surrogate(self.classifier, self.validation[0])
+        self.is_constrained = is_lipschitz(self.classifier.model)
         self.forward: Callable[[Tensor], Tensor] = self.classifier
         self.all_reduce: Callable[[Tensor], Tensor] = lambda value: value  # the mean over the processes
-
-    @property
-    def is_constrained(self) -> bool:
-        return is_lipschitz(self.classifier.model)
 
     @property
     def radius(self) -> float:
@@ -73,14 +70,7 @@ class TrainState:
             yield self.evaluator
 
     def perturbed(
-        self,
-        x: Tensor,
-        objective: Objective,
-        steps: int,
-        step_size: float,
-        *,
-        start: float = 1.0,
-        eps: float | None = None,
+        self, x: Tensor, objective: Objective, steps: int, step_size: float, start: float = 1, eps: float | None = None
     ) -> Tensor:
         """PGD on the fast path, with every step taken. `step_size` and the random `start` are shares of eps."""
         bound = x.new_full((len(x), 1, 1, 1), self.radius if eps is None else eps)
