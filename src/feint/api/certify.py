@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from feint.api.results import given, of_inputs, opened, published
+from feint.api.results import common_fields, given, of_inputs, opened, published
 from feint.core.files import csv_text, write_whole
 from feint.core.norms import L2
 from feint.core.numbers import number, numbers, share
@@ -16,7 +16,7 @@ from feint.core.threat import Threat
 from feint.engine.evaluator import Evaluator
 from feint.lipschitz.certificates import Certificate, certify_batch
 from feint.lipschitz.smoothing import Smoothing
-from feint.runs.config import SEARCH_ONLY, Config, refuse_unless
+from feint.runs.config import Config, refuse_unless
 from feint.runs.progress import Progress
 from feint.runs.schema import StoredCertificate
 from feint.runs.summary import CURVE_POINTS
@@ -39,7 +39,7 @@ def certify(
 
     `eps` are the radii at which the report gives the certified accuracy.
     """
-    config = Config.of("certify", options, [*SEARCH_ONLY, "precision", "access", "keep_images"])
+    config = Config.of("certify", options)
     bounds = sorted({Threat(L2, each).eps or 0 for each in numbers(eps, "eps")})
     threshold = None if fail_under is None else share(fail_under, "--fail-under")
     refuse_unless(sigma is not None, "sigma", samples=samples, confidence=confidence)
@@ -48,24 +48,17 @@ def certify(
     source = config.source(images, labels)
     data = config.data_set(source, classifier := config.model(model))
     method = {"attack": "smoothing" if smoothing else "lipschitz", "settings": vars(smoothing) if smoothing else {}}
-    recipe = cache(partial(config.recipe, "certify", {classifier.name: data}, norm=L2.name, eps=bounds, **method))
+    recipe = cache(partial(config.recipe, "certify", data, norm=L2.name, eps=bounds, **method))
 
     def write(folder: Path) -> StoredCertificate:
         predictions = ["" if each < 0 else data.class_name(each) for each in found.prediction.tolist()]
-        columns = (
-            data.indices,
-            map(data.name, data.indices),
-            found.labels.tolist(),
-            predictions,
-            found.radius.tolist(),
-            errors,
-        )
-        header, radii = ("index", "name", "label", "prediction", "radius", "error"), found.radius.clamp(max=1e30)
-        write_whole(folder / "images.csv", csv_text([header, *zip(*columns, strict=True)]))
+        names, radii = map(data.name, data.indices), found.radius.clamp(max=1e30)
+        rows = zip(data.indices, names, found.labels.tolist(), predictions, found.radius.tolist(), errors, strict=True)
+        header = "index", "name", "label", "prediction", "radius", "error"
+        write_whole(folder / "images.csv", csv_text([header, *rows]))
         places = torch.linspace(0, 1.01 * float(radii.max()) + 1e-9, CURVE_POINTS).tolist()
         stored = StoredCertificate(
-            recipe=recipe(),
-            images=len(data),
+            **common_fields(config, recipe(), data, unjudged, found.warnings),
             clean_accuracy=found.clean_accuracy,
             certified_accuracy=found.accuracy_at(bounds[-1]),
             median_radius=median(radii),
@@ -74,9 +67,6 @@ def certify(
             smoothing=smoothing,
             accuracies=[(each, found.accuracy_at(each)) for each in bounds],
             curve=[(each, found.accuracy_at(each)) for each in places],
-            warnings=list(found.warnings),
-            unjudged=unjudged,
-            **config.origin(classifier),
         )
         return stored.concluded(threshold, stored.certified_accuracy, len(unjudged) / len(data))
 
@@ -87,16 +77,13 @@ def certify(
             for batch in data.batches():
                 part, answered = certify_batch(evaluator, batch, smoothing, config.seed, check, progress.ahead)
                 causes = zip(batch.errors or [""] * len(batch), answered.tolist(), strict=True)
-                errors += [
-                    error or NOT_A_NUMBER * (answer < 0) or UNMOVED * evaluator.info.constant
-                    for error, answer in causes
-                ]
+                usual = UNMOVED if evaluator.info.constant else ""
+                errors += [error or (NOT_A_NUMBER if answer < 0 else usual) for error, answer in causes]
                 parts.append(part)
                 answers.append(answered)
                 progress.advance(len(batch))
         found, unjudged = Certificate.join(parts), data.unjudged(errors)
-        warnings = of_answers(
-            torch.cat(answers), found.labels if data.labelled else None, evaluator.classes, config.allow_chance
-        )
+        known = found.labels if data.labelled else None
+        warnings = of_answers(torch.cat(answers), known, evaluator.classes, config.allow_chance)
         found = replace(found, warnings=[*of_inputs(data, unjudged), *warnings])
         return published(found, store, write)

@@ -21,10 +21,9 @@ EPS, IMAGES, PAST_THE_FLIP = "0,2/255,4/255,6/255,8/255", 6, 3
 
 def demo(out: Path | bool, overwrite: bool = False, device: str = "auto", **options: Any) -> Report:
     def run(name: str, out: Path | bool, overwrite: bool) -> Report:
-        options["command_line"] = f"feint audit demo:{name} demo:fashion --norm linf --eps {EPS}"
-        return audit(
-            f"demo:{name}", "demo:fashion", eps=EPS, out=out, overwrite=overwrite, device=device, **options
-        ).report
+        model = f"demo:{name}"
+        options["command_line"] = f"feint audit {model} demo:fashion --norm linf --eps {EPS}"
+        return audit(model, "demo:fashion", eps=EPS, out=out, overwrite=overwrite, device=device, **options).report
 
     first, *others = MODELS
     report = run(first, out, overwrite)

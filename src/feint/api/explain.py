@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.api.results import given, labels_and_method, of_inputs, opened, published
+from feint.api.results import common_fields, given, labels_and_method, of_inputs, opened, published
 from feint.attacks import ATTACKS, DGA
-from feint.core.batch import block_size
+from feint.core.batch import Batch, block_size
 from feint.core.files import digest
 from feint.core.norms import L0, LINF
 from feint.core.numbers import number
@@ -27,7 +27,7 @@ from feint.explaining.methods import ONE_PASS, Explainer, Method
 from feint.explaining.metrics import Scale
 from feint.explaining.scoring import USUAL, Scorecard, explainers_for
 from feint.lipschitz.counterfactuals import Counterfactuals, transport
-from feint.runs.config import SEARCH_ONLY, Config, refuse_unless
+from feint.runs.config import Config, refuse_unless
 from feint.runs.maps import MapWriter
 from feint.runs.progress import Progress
 from feint.runs.schema import StoredExplanation
@@ -85,14 +85,13 @@ def explain(
 
     docs/explanations.md describes each argument.
     """
-    config, score = _config("explain", options), score or metrics is not None
+    config, score = Config.of("explain", options), score or metrics is not None
     refuse_unless(score, "score", neighbours=neighbours)
     refuse_unless(leak, "leak", eps=eps, queries=queries)
     refuse_unless(not leak, "the maps, not with leak, which measures the layer that feint chooses", layer=layer)
     methods = _words(("all" if score else "auto") if method is None else method)
-    settings = given(
-        samples=samples, noise=None if noise is None else number(noise, "noise"), steps=steps, window=window
-    )
+    noise = None if noise is None else number(noise, "noise")
+    settings = given(samples=samples, noise=noise, steps=steps, window=window)
     for name in settings:
         if not score and not {"all", SETTINGS[name]} & {*methods}:
             warnings.warn(f"{name} has no effect here: it is a setting of {SETTINGS[name]}.", stacklevel=2)
@@ -118,10 +117,8 @@ def score_explanations(
     **options: Any,
 ) -> Scorecard:
     """Score methods by name, beside a random map, or maps (N, H, W) of your own, given by name in a dict."""
-    config, card = (
-        _config("score_explanations", {"keep_images": False} | options),
-        Scorecard(_words(metrics), neighbours, scale),
-    )
+    config = Config.of("score_explanations", {"keep_images": False} | options)
+    card = Scorecard(_words(metrics), neighbours, scale)
     chosen = methods if isinstance(methods, Mapping) else _words(methods or "all")
     return _reported(card, _run(config, model, config.source(images), classes, chosen, Explainer(layer=layer), card))
 
@@ -137,20 +134,16 @@ def leak(
     **options: Any,
 ) -> Leak:
     """The dynamic genetic algorithm with the model's explanation and with none, on the same images and seeds."""
-    config, (labels, method) = _config("leak", options), labels_and_method(labels, explanation, "auto")
+    config, (labels, method) = Config.of("leak", options), labels_and_method(labels, explanation, "auto")
     found = _run(config, model, config.source(images, labels), leak=_leak_job(config, method, eps, queries))
     return _reported(found.leak, found)
 
 
 def counterfactuals(model: Any, images: Any, targets: Any = None, **options: Any) -> Counterfactuals:
     """For each image, the change along the gradient that makes the model answer `targets`, or its runner-up."""
-    config = _config("counterfactuals", {"keep_images": True} | options)
+    config = Config.of("counterfactuals", {"keep_images": True} | options)
     found = _run(config, model, config.source(images), targets, counterfactual=True)
     return _reported(found.counterfactuals, found)
-
-
-def _config(command: str, options: Mapping[str, Any]) -> Config:
-    return Config.of(command, options, [*SEARCH_ONLY, "access"])
 
 
 def _words(names: Any) -> list[str]:
@@ -186,68 +179,50 @@ def _run(
 
     @cache
     def recipe() -> Any:
-        settings = {name: str(value) for name, value in vars(explainer).items()} | {
-            name: digest(own[name]) for name in own
-        }
-        settings |= {
-            "score": repr(card),
-            "leak": str(leak and leak.attack.spelling),
-            "counterfactual": str(counterfactual),
-        }
+        settings = {name: str(value) for name, value in vars(explainer).items()}
+        settings |= {name: digest(maps) for name, maps in own.items()}
+        settings.update(score=repr(card), leak=str(leak and leak.attack.spelling), counterfactual=str(counterfactual))
         threat = {"norm": LINF.name, "eps": leak.eps if leak else [], "queries": leak and leak.threats[0].queries}
-        return config.recipe(
-            "explain", {classifier.name: data}, attack=",".join(methods), settings=settings, target=classes, **threat
-        )
+        return config.recipe("explain", data, attack=",".join(methods), settings=settings, target=classes, **threat)
 
     def write(folder: Path) -> StoredExplanation:
-        return StoredExplanation(
-            recipe=recipe(),
-            images=len(data),
-            methods=list(found.maps),
-            unjudged=writer.unjudged,
-            warnings=[*of_inputs(data, writer.unjudged), *blank_findings(blank)],
-            ranking=card.ranking if card else [],
-            leak=found.leak,
-            **writer.finish(folder),
-            **config.origin(classifier),
-        )
+        findings = [*of_inputs(data, writer.unjudged), *blank_findings(blank)]
+        fields = common_fields(config, recipe(), data, writer.unjudged, findings) | writer.finish(folder)
+        ranking = card.ranking if card else []
+        return StoredExplanation(**fields, methods=list(found.maps), ranking=ranking, leak=found.leak)
+
+    def kept(values: Tensor, batch: Batch) -> Tensor:
+        return values[: None if keeps else 0].to(batch.images.device, copy=not keeps)
+
+    def maps_of(batch: Batch) -> dict[str, Tensor]:
+        with explaining(evaluator, batch, batch.targets, seed) as explained:
+            names = None if methods == ["all"] else list(methods)
+            explainers = explainers_for(explained, names, explainer, card is not None) if methods and not own else {}
+            maps = {name: each[batch.indices].to(explained.images) for name, each in own.items()}
+            maps |= {name: explained.maps(each) for name, each in explainers.items()}
+            silent = explained.answers < 0
+            blank.update(+explained.blank(maps))
+            if check is not None:
+                check(explained.answers, batch.labels)
+            if card is not None:
+                card.add(explained, maps, explainers)
+            writer.add(batch, explained.classes.masked_fill(silent, -1), maps)
+        return {name: kept(each.masked_fill(silent.view(-1, 1, 1), torch.nan), batch) for name, each in maps.items()}
 
     found, blank, seed, keeps = Explanation(scores=card), Counter[str](), config.seed, config.keeps_images(data)
+    is_slow = card is not None or not {*methods} <= {"auto", "own", *ONE_PASS}  # the bar moves between blocks
     with opened(config, recipe) as store:
-        writer = MapWriter(None if store is None or own else store.folder, data)
+        writer, maps_by_block, paths = MapWriter(None if store is None or own else store.folder, data), [], []
         with writer, Progress("explain", len(data), config.progress) as progress:
             evaluator = Evaluator(classifier, data.sample(), seed=seed, judges=False)
             check = config.accuracy_check(evaluator, data) if data.labelled else None
-            maps_by_block, paths = [], []
-            is_slow = card is not None or not {*methods} <= {"auto", "own", *ONE_PASS}  # the bar moves between blocks
-            for batch in (
-                data.readable(writer.unjudged, SLOW_BLOCK if is_slow else None) if methods or counterfactual else ()
-            ):
-                with explaining(evaluator, batch, batch.targets, seed) as explained:
-                    names = None if methods == ["all"] else list(methods)
-                    explainers = (
-                        explainers_for(explained, names, explainer, card is not None) if methods and not own else {}
-                    )
-                    maps = {name: each[batch.indices].to(explained.images) for name, each in own.items()}
-                    maps |= {name: explained.maps(each) for name, each in explainers.items()}
-                    answers, blank = explained.answers, blank + explained.blank(maps)
-                    if check is not None:
-                        check(answers, batch.labels)
-                    if card is not None:
-                        card.add(explained, maps, explainers)
-                    writer.add(batch, explained.classes.masked_fill(answers < 0, -1), maps)
-                home, rows = batch.images.device, slice(None if keeps else 0)
-                silent = answers.view(-1, 1, 1) < 0
-                maps_by_block.append(
-                    {
-                        name: each.masked_fill(silent, torch.nan)[rows].to(home, copy=not keeps)
-                        for name, each in maps.items()
-                    }
-                )
+            batches = data.readable(writer.unjudged, SLOW_BLOCK if is_slow else None)
+            for batch in batches if methods or counterfactual else ():
+                maps_by_block.append(maps_of(batch))
                 if counterfactual:
                     with explaining(evaluator, batch, None, seed) as explained:
                         writer.add_counterfactuals(batch, path := transport(explained, batch.targets))
-                    paths.append([values[rows].to(home, copy=not keeps) for values in vars(path).values()])
+                    paths.append([kept(values, batch) for values in vars(path).values()])
                 progress.advance(len(batch))
         found.maps = {name: torch.cat([maps[name] for maps in maps_by_block]) for name in (maps_by_block or [{}])[0]}
         found.counterfactuals = Counterfactuals(*map(torch.cat, zip(*paths, strict=True))) if paths else None

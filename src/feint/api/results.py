@@ -3,7 +3,7 @@
 import csv
 import html
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
@@ -79,9 +79,8 @@ class Report:
 
     def __repr__(self) -> str:
         figures = {name: value for name, value in self.stored if name.endswith(("accuracy", "images", "conclusive"))}
-        return (
-            f"Report({self.stored.recipe.command}, {', '.join(f'{name}={value}' for name, value in figures.items())})"
-        )
+        shown = ", ".join(f"{name}={value}" for name, value in figures.items())
+        return f"Report({self.stored.recipe.command}, {shown})"
 
     def __deepcopy__(self, memo: Any) -> "Report":
         return self
@@ -123,6 +122,14 @@ def published(result: Shown, store: Store | None, write: Write, can_go_on: bool 
 def _store(folder: Path, stored: Stored) -> None:
     stored = stored.concluded(None) if stored.conclusive is None else stored
     write_whole(folder / RESULT, stored.model_dump_json(indent=2))
+
+
+def common_fields(
+    config: Config, recipe: Recipe, data: DataSet, unjudged: list[Unjudged], warnings: Iterable[Finding], **more: Any
+) -> dict[str, Any]:
+    """Those of a `StoredWork`, unless `more` says otherwise."""
+    fields = {"recipe": recipe, "images": len(data), "unjudged": unjudged, "warnings": list(warnings)}
+    return fields | config.origin(data.classifier) | more
 
 
 def of_inputs(data: DataSet, unjudged: Sequence[Unjudged], images: int | None = None) -> list[Finding]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from feint.api.results import given, labels_and_method, listed, named, opened, published
+from feint.api.results import common_fields, given, labels_and_method, listed, named, opened, published
 from feint.attacks import ATTACKS, get_attack
 from feint.auditing.audit import Audit
 from feint.auditing.efforts import EffortName
@@ -77,16 +77,8 @@ def attack(
     Without `eps` it looks for the smallest perturbation. docs/python.md describes each argument.
     """
     config, (labels, chosen) = Config.of("attack", options), labels_and_method(labels, attack, "pgd")
-    job = Job.of(
-        get_attack(chosen),
-        norm,
-        eps,
-        queries=queries,
-        stop=stop,
-        seed=config.seed,
-        grid=grid or save_images,
-        others=ATTACKS.values(),
-    )
+    method, grid = get_attack(chosen), grid or save_images
+    job = Job.of(method, norm, eps, queries=queries, stop=stop, seed=config.seed, grid=grid, others=ATTACKS.values())
     job.require(targets is not None, config.access)
     data = _data(config, images, labels, indices=indices, starts=starts)
     return _search("attack", config, model, data, job, save_images, fail_under, given(stop=stop), target=targets)
@@ -115,9 +107,8 @@ def _search(
     if (threshold := None if fail_under is None else share(fail_under, "--fail-under")) is not None and not job.eps:
         raise InputError("--fail-under needs --eps, the bound at which accuracy is judged.")
     settings = {**job.attack.settings(), **settings, **({"grid": 1} if job.grid and not save_images else {})}
-    runner = Runner(
-        command, config, {"": model}, source, {job.attack.name: job}, settings=settings, save_images=save_images, **more
-    )
+    jobs = {job.attack.name: job}
+    runner = Runner(command, config, {"": model}, source, jobs, settings=settings, save_images=save_images, **more)
     ((name, data),) = runner.sets.items()
     if save_images and data.shape[0] not in (1, 3):
         raise InputError(f"--save-images needs images of 1 or 3 channels, not {data.shape[0]}.")
@@ -181,10 +172,7 @@ def compare(
     **options: Any,
 ) -> Comparison:
     """Every attack on every model, and how well examples made on one model fool the others."""
-    config, (labels, chosen) = (
-        Config.of("compare", options, ["keep_images"]),
-        labels_and_method(labels, attacks, "fgsm,pgd,apgd"),
-    )
+    config, (labels, chosen) = Config.of("compare", options), labels_and_method(labels, attacks, "fgsm,pgd,apgd")
     models = named(models, 1)
     if len(models) > 1 and config.weights is not None:
         raise InputError("--weights fits one model only; to compare several, load each one's weights in its factory.")
@@ -197,31 +185,15 @@ def compare(
         jobs[job.attack.spelling] = job
     if not jobs or not models:
         raise InputError("Name at least one attack and one model.")
-    runner = Runner(
-        "compare",
-        config,
-        models,
-        _data(config, images, labels),
-        jobs,
-        target=targets,
-        transfer=transfer,
-        settings={"transfer": int(transfer)},
-    )
+    source, settings = _data(config, images, labels), {"transfer": int(transfer)}
+    runner = Runner("compare", config, models, source, jobs, target=targets, transfer=transfer, settings=settings)
 
     def write(folder: Path) -> StoredComparison:
-        data, pairs = next(iter(runner.sets.values())), results.items()
-        warnings = [
-            replace(each, cause=f"{model}: {each.cause}") for (model, _), result in pairs for each in result.warnings
-        ]
-        return StoredComparison(
-            recipe=runner.recipe,
-            images=len(data),
-            scores=scores,
-            transfers=transfers,
-            warnings=list(dict.fromkeys(warnings)),
-            unjudged=data.unjudged(next(iter(results.values())).errors),
-            **config.origin(data.classifier),
-        )
+        data, first = next(iter(runner.sets.values())), next(iter(results.values()))
+        findings = ((model, each) for (model, _), result in results.items() for each in result.warnings)
+        warnings = dict.fromkeys(replace(each, cause=f"{model}: {each.cause}") for model, each in findings)
+        common = common_fields(config, runner.recipe, data, data.unjudged(first.errors), warnings)
+        return StoredComparison(**common, scores=scores, transfers=transfers)
 
     with opened(config, lambda: runner.recipe) as store:
         with runner:
@@ -229,8 +201,6 @@ def compare(
         scores, transfers = [summary.score(*key, result) for key, result in results.items()], []
         for (model, name), result in results.items():
             for judge, column in zip(runner.judges, result.transferred.T, strict=True):
-                count = int((column >= 0).sum())
-                transfers.append(
-                    Transfer(name, model, judge, count, int((column > 0).sum()) / count if count else None)
-                )
+                count, fooled = int((column >= 0).sum()), int((column > 0).sum())
+                transfers.append(Transfer(name, model, judge, count, fooled / count if count else None))
         return published(Comparison(scores, transfers, results), store, write, runner.can_go_on)

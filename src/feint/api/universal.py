@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.api.results import labels_and_method, listed, named, of_inputs, opened, published
+from feint.api.results import common_fields, labels_and_method, listed, named, of_inputs, opened, published
 from feint.core.batch import from_levels
 from feint.core.classifier import as_classifier
 from feint.core.files import csv_text, digest, write_whole
@@ -32,7 +32,7 @@ from feint.generators.autoencoder import Autoencoder, fit_generator
 from feint.generators.base import PerturbationSpec
 from feint.generators.fitting import TrainingSet
 from feint.generators.perturbers import Pattern, Perturber, load_perturbation
-from feint.runs.config import SEARCH_ONLY, Config, refuse_unless
+from feint.runs.config import Config, refuse_unless
 from feint.runs.pictures import magnified, save_picture, save_strips
 from feint.runs.progress import Progress
 from feint.runs.schema import StoredUniversal
@@ -42,7 +42,7 @@ from feint.universals import METHODS, Method
 from feint.universals.evaluation import TransferEvaluation, Verdict
 from feint.universals.target_class import fit_perturbation
 
-SHOWN = 12
+SHOWN, COLUMNS = 12, ("index", "name", "label", "clean_prediction", "prediction")
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def universal(
 
     With `apply` it judges that one on all the images instead. docs/universal.md describes each argument.
     """
-    config = Config.of("universal", options, [*SEARCH_ONLY, "access", "keep_images"])
+    config = Config.of("universal", options)
     labels, method = labels_and_method(labels, method, None)
     fitting = {"method": method, "norm": norm, "eps": eps, "target": target, "test": test, "holdout": holdout}
     refuse_unless(apply is None, "fitting a perturbation, and apply takes one as it is", **fitting)
@@ -106,15 +106,7 @@ def universal(
     threat = Threat(get_norm(norm or "linf"), 10 / 255 if eps is None else number(eps, "eps"))
     if threat.norm not in (LINF, L2) or not threat.eps:
         raise InputError("A universal perturbation needs the norm linf or l2, and an eps above 0.")
-    if (
-        isinstance(apply, str | Path)
-        and isinstance(config.out, Path)
-        and Path(apply).resolve().parent == config.out.resolve()
-    ):
-        raise InputError(f"{config.out} holds the perturbation that is applied; choose another --out.")
-    applied = load_perturbation(apply) if isinstance(apply, str | Path) else apply
-    if not isinstance(applied, Perturber | None):
-        raise InputError(f"apply takes a .safetensors file or a result's perturber, not a {type(apply).__name__}.")
+    applied = _to_apply(apply, config.out)
 
     source = config.source(images, labels, beside=test)
     data = config.data_set(source, classifier := config.model(model), target)
@@ -128,15 +120,12 @@ def universal(
 
     @cache
     def recipe() -> Any:
-        settings = (
-            chosen.settings() | {"judged_on": judging.fingerprint()[:16]}
-            if applied is None
-            else {"applied": digest(*applied.state_dict().values())[:16]}
-        )
+        if applied is None:
+            settings = chosen.settings() | {"judged_on": judging.fingerprint()[:16]}
+        else:
+            settings = {"applied": digest(*applied.state_dict().values())[:16]}
         fields = {"norm": purpose.norm, "eps": [purpose.eps], "attack": purpose.method, "settings": settings}
-        return config.recipe(
-            "universal", {classifier.name: data}, [*others.values()], target=target, save_images=save_images, **fields
-        )
+        return config.recipe("universal", data, [*others.values()], target=target, save_images=save_images, **fields)
 
     def write(folder: Path) -> StoredUniversal:
         classes = {each for verdict in found.verdicts for each, _ in verdict.destinations} | {purpose.target or 0}
@@ -145,12 +134,10 @@ def universal(
             picture, factor = magnified(found.perturber.sample(1, config.seed)[0])
             shown.append((f"The perturbation × {factor:.3g}", {"": picture}))
             save_picture(picture, folder / "perturbation.png", None)
-        write_whole(
-            folder / "images.csv", csv_text([("index", "name", "label", "clean_prediction", "prediction"), *rows])
-        )
+        write_whole(folder / "images.csv", csv_text([COLUMNS, *rows]))
+        warnings = of_inputs(data, unjudged, len(data) + len(judging) * (test is not None))
         return StoredUniversal(
-            recipe=recipe(),
-            images=found.verdicts[0].images,
+            **common_fields(config, recipe(), data, unjudged, warnings, images=found.verdicts[0].images),
             fitted_on=found.fitted_on,
             seconds=None if applied else seconds,
             per_image=found.perturber.is_per_image,
@@ -158,18 +145,14 @@ def universal(
             verdicts=list(found.verdicts),
             class_names={each: data.class_name(each) for each in classes},
             gallery=save_strips(folder, shown + strips),
-            unjudged=unjudged,
-            warnings=of_inputs(data, unjudged, len(data) + len(judging) * (test is not None)),
-            **config.origin(classifier),
         )
 
     with opened(config, recipe) as store:
         unjudged, start = list[Unjudged](), time.perf_counter()
-        found = (
-            Universal(applied, None, None)
-            if applied
-            else _fit(config, chosen, purpose, data, learning, unjudged, store)
-        )
+        if applied is None:
+            found = _fit(config, chosen, purpose, data, learning, unjudged, store)
+        else:
+            found = Universal(applied, None, None)
         seconds, sample = time.perf_counter() - start, judging.sample()
         if store is not None and applied is None:
             found.save(store.folder)
@@ -177,12 +160,21 @@ def universal(
         evaluators = {name: Evaluator(each, each.fitted(sample), seed=config.seed) for name, each in models.items()}
         evaluation = TransferEvaluation(evaluators, purpose, config.seed)
         check = config.accuracy_check(next(iter(evaluators.values())), data) if applied and data.labelled else None
-        rows, strips = _judge(
-            config, found.perturber, evaluation, judging, unjudged, store if save_images else None, check
-        )
+        save_in = store if save_images else None
+        rows, strips = _judge(config, found.perturber, evaluation, judging, unjudged, save_in, check)
         perturber = found.perturber if applied else found.perturber.to(sample.device)
         found = replace(found, perturber=perturber, verdicts=tuple(evaluation.verdicts()))
         return published(found, store, write)
+
+
+def _to_apply(apply: Any, out: object) -> Perturber | None:
+    if isinstance(apply, Perturber | None):
+        return apply
+    if not isinstance(apply, str | Path):
+        raise InputError(f"apply takes a .safetensors file or a result's perturber, not a {type(apply).__name__}.")
+    if isinstance(out, Path) and Path(apply).resolve().parent == out.resolve():
+        raise InputError(f"{out} holds the perturbation that is applied; choose another --out.")
+    return load_perturbation(apply)
 
 
 def _fit(
@@ -224,15 +216,11 @@ def _judge(
             perturbed = perturber.perturb(batch.images, config.seed)
             if save_in is not None:  # what is judged is what is saved
                 perturbed = _on_grid(batch.images, perturbed, perturber.spec)
-            answers, labels = (
-                evaluation.add(batch, perturbed),
-                [None] * len(batch) if batch.labels is None else batch.labels.tolist(),
-            )
+            answers = evaluation.add(batch, perturbed)
             if check is not None:
                 check(answers[0], batch.labels)
-            for row, (index, label, (before, after, noisy)) in enumerate(
-                zip(batch.indices.tolist(), labels, answers.T.tolist(), strict=True)
-            ):
+            for row, (before, after, noisy) in enumerate(answers.T.tolist()):
+                index, label = int(batch.indices[row]), None if batch.labels is None else int(batch.labels[row])
                 if min(before, after, noisy) < 0:
                     unjudged.append(Unjudged(data.name(index), NOT_A_NUMBER))
                     continue
@@ -242,10 +230,8 @@ def _judge(
                     kind = "adversarial" if after not in (before, label) and target in (None, after) else "unfooled"
                     save_picture(perturbed[row], save_in.folder / kind / f"{data.file_stem(index)}.png", None)
                 if len(strips) < SHOWN and was != now:
-                    pictures = {
-                        was.split(",")[0]: batch.images[row].clone(),
-                        f"→ {now.split(',')[0]}": perturbed[row].clone(),
-                    }
+                    pictures = {was.split(",")[0]: batch.images[row].clone()}
+                    pictures[f"→ {now.split(',')[0]}"] = perturbed[row].clone()
                     strips.append((f"Image {data.name(index)}", pictures))
             progress.advance(len(batch))
     return rows, strips
@@ -274,15 +260,12 @@ def train_generator(
     **options: Any,
 ) -> Autoencoder:
     """A generator for TREMBA, fitted to fool the surrogates within a linf `eps`. `out` is the file to save it in."""
-    config = Config.of(
-        "train_generator", options, [*SEARCH_ONLY, "access", "keep_images", "weights", "weights_key", "mean", "std"]
-    )
+    config = Config.of("train_generator", options)
     if not listed(surrogates) or steps < 1 or not (bound := Threat(LINF, number(eps, "eps")).eps):
         raise InputError("A generator needs at least one surrogate model, one step, and an eps above 0.")
     if out is not None and (Path(out).exists() or not Path(out).parent.is_dir()):
-        raise InputError(
-            f"{out} {'exists already' if Path(out).exists() else 'is in no folder'}; choose another --out."
-        )
+        problem = "exists already" if Path(out).exists() else "is in no folder"
+        raise InputError(f"{out} {problem}; choose another --out.")
     source, first = config.source(images, labels), config.model(listed(surrogates)[0])
     others = [as_classifier(config.other_model(each), first.device) for each in listed(surrogates)[1:]]
     data = config.data_set(source, first, target)

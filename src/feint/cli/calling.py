@@ -14,7 +14,8 @@ FAILED, INCONCLUSIVE = 1, 4
 
 def call(workflow: Callable[..., Any], arguments: Mapping[str, Any], **changes: Any) -> Any:
     """With the arguments that were given. Without --out, the library names the folder."""
-    given = {name: value for name, value in {**arguments, **changes}.items() if value is not None and name != "inputs"}
+    given = {**arguments, **arguments["context"].meta["shared"], **changes}
+    given = {name: value for name, value in given.items() if value is not None and name != "inputs"}
     command_line = shlex.join(["feint", *given.pop("context").obj])
     try:
         return workflow(**{"out": True} | given, command_line=command_line, on_load=tune_memory)

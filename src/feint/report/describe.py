@@ -234,9 +234,7 @@ def _explanation(result: schema.StoredExplanation) -> Page:
     if ranking := result.ranking:
         control = next((standing.rank for standing in ranking if standing.method == "random"), math.inf)
         sentences.append(f"On {images}, {ranking[0].method} ranks first.")
-        if worse := [
-            standing.method for standing in ranking if standing.rank >= control and standing.method != "random"
-        ]:
+        if worse := [each.method for each in ranking if each.rank >= control and each.method != "random"]:
             sentences.append(f"A random map does at least as well as {', '.join(worse)}.")
         note = "The table gives means and their standard errors. The rank is the mean over the faithfulness metrics"
         note += ", and the random map is a control." if control < math.inf else "."
@@ -252,9 +250,8 @@ def _explanation(result: schema.StoredExplanation) -> Page:
         )
         gaps = {"images broken": leak.broken, "queries": leak.queries, "pixels changed": leak.pixels}
         pairs = [(name, [v / (max(g.guided, g.blind) or 1) for v in (g.guided, g.blind)]) for name, g in gaps.items()]
-        chart = Chart(
-            partial(charts.bars, "Share of the larger of the two", ["with the explanation", "without"], pairs)
-        )
+        sides = "with the explanation", "without"
+        chart = Chart(partial(charts.bars, "Share of the larger of the two", sides, pairs))
         sections.append(Section("What the explanation gives away, as means per image", note, leak.table(), [chart]))
     main = sections[0].charts if sections else []
     sections.append(Section("Pictures", "In a map, brighter means more evidence for the class.", strips=result.gallery))
@@ -282,9 +279,8 @@ def _universal(result: schema.StoredUniversal) -> Page:
         facts.append(("Fitted on", f"{_count(result.fitted_on, 'image')} in {result.seconds:.0f} s"))
     rates = [(v.model, [v.perturbed.fooling_rate, v.noise.fooling_rate]) for v in result.verdicts]
     chart = Chart(partial(charts.bars, "Fooling rate", ["perturbation", "random noise"], rates))
-    table = [
-        ["Model", "Fooled", "Fooled by noise", "Clean accuracy", "Perturbed", "With noise", "Sent to the target class"]
-    ]
+    accuracies = "Clean accuracy", "Perturbed", "With noise"
+    table = [["Model", "Fooled", "Fooled by noise", *accuracies, "Sent to the target class"]]
     for v, (model, fooled) in zip(result.verdicts, rates, strict=True):
         shares = *fooled, v.clean_accuracy, v.perturbed.accuracy, v.noise.accuracy, v.perturbed.target_rate
         table.append([model, *map(_percent_if_known, shares)])

@@ -30,7 +30,14 @@ from feint.models.loading import described, height_and_width, input_channels, lo
 from feint.runs.schema import Recipe
 
 Count = Annotated[int, Field(ge=1)]
-SEARCH_ONLY = "workers", "ray_address"
+SEARCH_ONLY = "workers", "ray_address", "access"
+LACKED = {
+    "compare": ("keep_images",),
+    "certify": (*SEARCH_ONLY, "keep_images", "precision"),
+    "universal": (*SEARCH_ONLY, "keep_images"),
+    "train": (*SEARCH_ONLY, "keep_images", "batch_size", "allow_chance"),
+    "train_generator": (*SEARCH_ONLY, "keep_images", "weights", "weights_key", "mean", "std"),
+} | dict.fromkeys(("explain", "score_explanations", "leak", "counterfactuals"), SEARCH_ONLY)
 MOST_BYTES_RETURNED = 2**28
 
 
@@ -72,8 +79,8 @@ class Config(BaseModel):
         return height_and_width(value) if field.field_name == "size" else numbers(value, field.field_name)
 
     @classmethod
-    def of(cls, command: str, options: Mapping[str, Any], without: Sequence[str] = ()) -> Self:
-        if unknown := [name for name in options if name in without or name not in cls.model_fields]:
+    def of(cls, command: str, options: Mapping[str, Any]) -> Self:
+        if unknown := [name for name in options if name in LACKED.get(command, ()) or name not in cls.model_fields]:
             raise InputError(f"{command} has no option {unknown[0]!r}.")
         try:
             config = cls(**{name: value for name, value in options.items() if name != "out" or value is not False})
@@ -81,9 +88,8 @@ class Config(BaseModel):
             problem = error.errors()[0]
             if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
                 raise cause from None
-            raise InputError(
-                f"{_spelt(problem['loc'][0])} must be {expected(error)}, not {problem['input']!r}."
-            ) from None
+            option = _spelt(problem["loc"][0])
+            raise InputError(f"{option} must be {expected(error)}, not {problem['input']!r}.") from None
         refuse_unless(config.out is not None, "out", overwrite=config.overwrite)
         return config
 
@@ -99,11 +105,10 @@ class Config(BaseModel):
 
     def _described(self, model: Any) -> Classifier:
         options = {name: getattr(self, name) for name in ("mean", "std", "size", "class_names", "batch_size")}
+        weights = {"weights": self.weights, "weights_key": self.weights_key}
         if isinstance(model, str | Path):
-            return self.other_model(
-                model, weights=self.weights, weights_key=self.weights_key, access=self.access, **options
-            )
-        refuse_unless(False, "a MODEL that is given by name", weights=self.weights, weights_key=self.weights_key)
+            return self.other_model(model, access=self.access, **weights, **options)
+        refuse_unless(False, "a MODEL that is given by name", **weights)
         classifier = as_classifier(model, self.device, self.access)
         if self.precision is None and all(value is None for value in options.values()):
             return classifier
@@ -132,12 +137,10 @@ class Config(BaseModel):
         self, source: Source | MemorySource, classifier: Classifier, target: Any = None, resize: bool = False
     ) -> DataSet:
         data = data_set(source, classifier, self.limit, self.seed, resize or self.size is not None)
-        if self.class_names is not None and (count := count_classes(classifier, data.sample(1))) not in (
-            len(self.class_names),
-            UNKNOWN,
-        ):
+        names = self.class_names
+        if names is not None and (count := count_classes(classifier, data.sample(1))) not in (len(names), UNKNOWN):
             raise InputError(
-                f"--classes gives {len(self.class_names)} names, but the model has {count} classes; "
+                f"--classes gives {len(names)} names, but the model has {count} classes; "
                 "write one name per line for each, and nothing else."
             )
         if target is not None:
@@ -158,10 +161,8 @@ class Config(BaseModel):
         if data.shares_images(held):
             raise InputError("--test shares files with DATA; judge on other images, or leave it out to hold some back.")
         if held.shape != data.shape:
-            raise InputError(
-                f"The test images must have the shape of the others, {tuple(data.shape)}, not {tuple(held.shape)}; "
-                "give --size."
-            )
+            shapes = f"{tuple(data.shape)}, not {tuple(held.shape)}"
+            raise InputError(f"The test images must have the shape of the others, {shapes}; give --size.")
         return data, held
 
     def accuracy_check(self, evaluator: Evaluator, data: DataSet, always: bool = False) -> AccuracyCheck | None:
@@ -175,8 +176,9 @@ class Config(BaseModel):
         return is_small or (are_its_purpose and self.out is None) if self.keep_images is None else self.keep_images
 
     def recipe(
-        self, command: str, sets: Mapping[str, DataSet], others: Sequence[Classifier] = (), /, **fields: Any
+        self, command: str, sets: DataSet | dict[str, DataSet], others: Sequence[Classifier] = (), /, **fields: Any
     ) -> Recipe:
+        sets = sets if isinstance(sets, dict) else {sets.classifier.name: sets}
         data = next(iter(sets.values()))
         usual: dict[str, Any] = {"target": None, "queries": None, "save_images": False}
         if (target := fields.get("target")) is not None:
@@ -237,11 +239,8 @@ def count_classes(classifier: Classifier, sample: Tensor) -> int:
 def _fingerprint(classifier: Classifier) -> str:
     """Covers the weights, the preprocessing and, for file.py:factory and .onnx, the file itself."""
     file, _, factory = (classifier.spec + ":" * classifier.spec.lower().endswith(".onnx")).rpartition(":")
-    code = (
-        Path(file).read_bytes() + factory.encode()
-        if file.lower().endswith((".py", ".onnx")) and Path(file).is_file()
-        else b""
-    )
+    has_code = file.lower().endswith((".py", ".onnx")) and Path(file).is_file()
+    code = Path(file).read_bytes() + factory.encode() if has_code else b""
     values = classifier.mean, classifier.std, *classifier.state_dict().values()
     tensors = (value.dequantize() if value.is_quantized else value for value in values if isinstance(value, Tensor))
     return digest(repr((classifier.geometry, classifier.class_names)).encode(), code, *tensors)

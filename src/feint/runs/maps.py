@@ -1,7 +1,7 @@
 """Writing explanations to their folder as the blocks come."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -45,21 +45,13 @@ class MapWriter(ExitStack):
                 continue
             self._classes[index] = number
             if maps and len(self._shown) < SHOWN:
-                self._shown.append(
-                    (index, batch.images[row].clone(), {name: each[row].clone() for name, each in maps.items()})
-                )
-            for method, values in maps.items():
-                if self.folder is not None:
-                    self._store(
-                        self.folder / f"{method}.npy",
-                        bisect_left(self.data.indices, index),
-                        values[row].float().cpu().numpy(),
-                    )
-                    save_picture(
-                        overlay(batch.images[row], values[row]),
-                        self.folder / method / f"{self.data.file_stem(index)}.png",
-                        None,
-                    )
+                own = {name: each[row].clone() for name, each in maps.items()}
+                self._shown.append((index, batch.images[row].clone(), own))
+            if self.folder is not None:
+                place, file = bisect_left(self.data.indices, index), f"{self.data.file_stem(index)}.png"
+                for method, values in maps.items():
+                    self._store(self.folder / f"{method}.npy", place, values[row].float().cpu().numpy())
+                    save_picture(overlay(batch.images[row], values[row]), self.folder / method / file, None)
 
     def _store(self, path: Path, row: int, values: np.ndarray) -> None:
         """Written, not mapped: a mapped file would count as memory, and end the process when the disk is full."""
@@ -78,9 +70,8 @@ class MapWriter(ExitStack):
         flips = found.flip.nan_to_num(posinf=0)
         frames = torch.stack([found.at(share * flips) for share in PATH], 1).cpu()
         for row, index in enumerate(batch.indices.tolist()[: None if self.folder else SHOWN - len(self._paths)]):
-            was, aim = (
-                self.data.class_name(int(each[row])).split(",")[0] for each in (found.prediction, found.targets)
-            )
+            classes = int(found.prediction[row]), int(found.targets[row])
+            was, aim = (self.data.class_name(each).split(",")[0] for each in classes)
             flip, pictures = float(flips[row]), {"image": frames[row, 0]}
             caption = f"Image {self.data.name(index)}: why {was}, and not {aim}?"
             if flip > 0:
@@ -97,24 +88,11 @@ class MapWriter(ExitStack):
 
     def finish(self, folder: Path) -> dict[str, Any]:
         """Writes images.csv and the report's pictures, and returns the stored fields that name them."""
-        data = self.data
-
-        def rows() -> Iterator[list[object]]:
-            yield ["index", "name", "class", "class_name"]
-            for index in data.indices:
-                yield [
-                    index,
-                    data.name(index),
-                    (number := self._classes.get(index)),
-                    "" if number is None else data.class_name(number),
-                ]
-
-        write_whole(folder / "images.csv", csv_text(rows()))
-        strips = (
-            (
-                f"Image {data.name(index)}: {data.class_name(self._classes[index])}",
-                {"image": image} | {name: overlay(image, each) for name, each in maps.items()},
-            )
-            for index, image, maps in self._shown
-        )
+        data, names = self.data, {index: self.data.class_name(number) for index, number in self._classes.items()}
+        rows = ((index, data.name(index), self._classes.get(index), names.get(index, "")) for index in data.indices)
+        write_whole(folder / "images.csv", csv_text([("index", "name", "class", "class_name"), *rows]))
+        strips = []
+        for index, image, maps in self._shown:
+            overlays = {name: overlay(image, each) for name, each in maps.items()}
+            strips.append((f"Image {data.name(index)}: {names[index]}", {"image": image} | overlays))
         return {"gallery": save_strips(folder, strips), "counterfactuals": save_strips(folder, self._paths, "path")}

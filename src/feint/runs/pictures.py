@@ -39,9 +39,8 @@ def save_strips(folder: Path, strips: Iterable[tuple[str, Mapping[str, Tensor]]]
     """From pairs of a caption and pictures by name."""
     saved: list[Strip] = []
     for row, (caption, pictures) in enumerate(strips):
-        saved.append(
-            Strip(caption=caption, pictures=[(name, f"{prefix}-{row}-{n}.png") for n, name in enumerate(pictures)])
-        )
-        for name, file in saved[-1].pictures:
+        files = [(name, f"{prefix}-{row}-{column}.png") for column, name in enumerate(pictures)]
+        for name, file in files:
             save_picture(pictures[name], folder / "gallery" / file)
+        saved.append(Strip(caption=caption, pictures=files))
     return saved

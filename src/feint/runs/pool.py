@@ -185,18 +185,13 @@ class WorkerPool(ExitStack):
                 self.callback(ray.shutdown)
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"Ray cannot be reached at {address}: {first_line(error)}.") from error
-        if not (
-            cores := [
-                int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
-            ]
-        ):
+        nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
+        if not (cores := [int(resources["CPU"]) for resources in nodes if resources.get("CPU")]):
             raise InputError("The Ray cluster has no machine with CPUs to work on.")
         gpus = int(ray.cluster_resources().get("GPU", 0)) * (self._device in ("auto", "cuda"))
         self.size, self.on_gpu, self._death = self._workers or gpus or len(cores), gpus > 0, ray.exceptions.RayError
-        self._threads, share = (
-            max(1, min(sum(cores) // self.size, *cores)),
-            1 / math.ceil(self.size / gpus) if gpus else 0,
-        )
+        self._threads = max(1, min(sum(cores) // self.size, *cores))
+        share = 1 / math.ceil(self.size / gpus) if gpus else 0
         kind = ray.remote(num_cpus=self._threads, num_gpus=share, scheduling_strategy="SPREAD")(_Worker)
 
         def new_worker(number: int) -> tuple[Call, str | None]:

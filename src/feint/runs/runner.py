@@ -1,13 +1,12 @@
 """Searches over a whole data set: a block at a time, taken up where they stopped, and spread over workers."""
 
-import dataclasses
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,6 +33,7 @@ from feint.search.starting_points import StartingPoints
 FEWEST_PER_BLOCK, MOST_PER_BLOCK, NOISY_BLOCK, MOST_BLOCKS = 16, 1024, 128, 32
 BLOCK_SECONDS = 2.0  # a block gets one image for each pass on two images that fits into this time
 SURROGATE_TRIAL = 48
+Key = tuple[str, str]  # the names of a model and an attack
 Ahead = Callable[[float], None]
 """Is told how many images of the unfinished blocks are done."""
 
@@ -42,7 +42,7 @@ Ahead = Callable[[float], None]
 class _Prepared:
     """One job on one model."""
 
-    key: tuple[str, str]
+    key: Key
     job: Job
     evaluator: Evaluator
     check: AccuracyCheck | None
@@ -70,18 +70,14 @@ class Runner(ExitStack):
         **recipe: Any,
     ) -> None:
         super().__init__()
-        self._again = partial(
-            _in_worker,
-            command,
-            config,
-            models,
-            data,
-            jobs,
-            target=target,
-            surrogates=surrogates,
-            transfer=transfer,
-            **recipe,
-        )
+
+        def again(device: str | None) -> Runner:
+            """In a worker, which may have a device of its own."""
+            own = config.model_copy(update={"device": device or config.device})
+            return Runner(
+                command, own, models, data, jobs, target=target, surrogates=surrogates, transfer=transfer, **recipe
+            )
+
         self.command, self.config, self.jobs, self._recipe = command, config, jobs, recipe | {"target": target}
         source, classifiers = config.source(data), dict(zip(models, config.models(models.values()), strict=True))
         for classifier, job in itertools.product(classifiers.values(), jobs.values()):
@@ -94,15 +90,13 @@ class Runner(ExitStack):
         self.judges = list(self.sets) if transfer and len(self.sets) > 1 else []
         self._is_spread = config.ray_address is not None or (config.workers or 1) > 1
         self._latest: _Prepared | None = None
-        self.seconds, self.can_go_on = 0.0, False
+        self._again, self.seconds, self.can_go_on = again, 0.0, False
 
     @cached_property
     def recipe(self) -> Recipe:
-        job = next(iter(self.jobs.values()))
+        job, attacks = next(iter(self.jobs.values())), ",".join(self.jobs)
         threat = {"norm": job.threats[0].norm.name, "eps": job.eps, "queries": job.threats[0].queries}
-        return self.config.recipe(
-            self.command, self.sets, self._surrogates, attack=",".join(self.jobs), **threat, **self._recipe
-        )
+        return self.config.recipe(self.command, self.sets, self._surrogates, attack=attacks, **threat, **self._recipe)
 
     def search(self, model: str, attack: str, store: Store | None, gallery: Gallery | None = None) -> Result:
         data, prepared = self.sets[model], self._prepare(model, attack)
@@ -139,12 +133,7 @@ class Runner(ExitStack):
         return diagnosed(prepared.job, data.classifier, parts, self.config.allow_chance)
 
     def work(
-        self,
-        key: tuple[str, str],
-        indices: Sequence[int],
-        recipe: Recipe,
-        expected: Tensor,
-        progress: Ahead | None = None,
+        self, key: Key, indices: Sequence[int], recipe: Recipe, expected: Tensor, progress: Ahead | None = None
     ) -> Result:
         """One block, in a worker."""
         from feint.runs.pool import SAME_FILES
@@ -165,10 +154,8 @@ class Runner(ExitStack):
 
     @cached_property
     def _judges(self) -> list[Evaluator]:
-        return [
-            Evaluator(self.sets[name].classifier, self.sets[name].sample(), seed=self.config.seed)
-            for name in self.judges
-        ]
+        sets = (self.sets[name] for name in self.judges)
+        return [Evaluator(data.classifier, data.sample(), seed=self.config.seed) for data in sets]
 
     def _prepare(self, model: str, attack: str) -> _Prepared:
         if self._latest is not None and self._latest.key == (model, attack):
@@ -210,13 +197,8 @@ class Runner(ExitStack):
             most = min(most, NOISY_BLOCK)
         else:
             if not on_gpu and len(prepared.signature) > 0:
-                wanted = (
-                    prepared.block_by_speed,
-                    FEWEST_PER_BLOCK,
-                    len(data) // MOST_BLOCKS,
-                    self.config.batch_size or 0,
-                )
-                most = min(most, MOST_PER_BLOCK, max(wanted))
+                fewest = max(FEWEST_PER_BLOCK, len(data) // MOST_BLOCKS, self.config.batch_size or 0)
+                most = min(most, MOST_PER_BLOCK, max(fewest, prepared.block_by_speed))
             most = min(most, math.ceil(len(data) / workers))
         return math.ceil(len(data) / math.ceil(len(data) / most))
 
@@ -241,14 +223,6 @@ class Runner(ExitStack):
         return replace(result, transferred=torch.stack(columns, 1))
 
 
-def _in_worker(command: str, config: Config, *arguments: Any, **options: Any) -> Runner:
-    """The last of `arguments` is the worker's own device, if it has one."""
-    *arguments_of_runner, device = arguments
-    return Runner(
-        command, config.model_copy(update={"device": device or config.device}), *arguments_of_runner, **options
-    )
-
-
 def _try_surrogates(job: Job, evaluator: Evaluator, batch: Batch) -> None:
     """On the images that the model gets right."""
     with evaluator.setting_up():
@@ -271,9 +245,7 @@ def _block_by_speed(evaluator: Evaluator) -> int:
 def _write_block(checkpoint: Checkpoint | None, part: Result, examples: dict[int, Tensor], seconds: float) -> None:
     if checkpoint is not None:
         tensors = {name: value for name, value in vars(part).items() if isinstance(value, Tensor)}
-        others = {
-            field.name: getattr(part, field.name) for field in dataclasses.fields(part) if field.name not in tensors
-        }
+        others = {each.name: getattr(part, each.name) for each in fields(part) if each.name not in tensors}
         groups = {"result": tensors, "examples": {str(index): pixels for index, pixels in examples.items()}}
         checkpoint.write(groups, {"result": others, "seconds": seconds})
 

@@ -22,6 +22,7 @@ from feint.runs.schema import Recipe, RunFile, read_result
 RESULT, RUN, PROGRESS, REPLACEMENT, LOCK = "result.json", "run.json", "progress", ".replacement", ".lock"
 COMMON_FILES = RESULT, RUN, f"{PROGRESS}/*", CHECKPOINT, "report.html", "images.csv", "gallery/*.png"
 EXAMPLES = "adversarial/*.png", "adversarial/labels.csv"
+PATHS = {"model", "data", "surrogates"}  # of a recipe; the same files may be reached by another path
 OWN_FILES = {
     "audit": EXAMPLES,
     "attack": EXAMPLES,
@@ -46,11 +47,8 @@ class Store:
         """Without a name for the folder, the first one named after the run that holds no finished result."""
         stem = f"feint-{recipe.command}-{_identity(recipe)[:8]}"
         names = (Path(f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-        target = (
-            config.out
-            if isinstance(config.out, Path)
-            else next(n for n in names if config.overwrite or not _is_finished(n))
-        )
+        free = (name for name in names if config.overwrite or not _is_finished(name))
+        target = config.out if isinstance(config.out, Path) else next(free)
         return cls(recipe, target, target / REPLACEMENT if _is_finished(target) else target, config.overwrite)
 
     @contextmanager
@@ -63,13 +61,11 @@ class Store:
             self.target.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"Another run is writing to {self.target}; wait for it, or choose another --out."
-            ) from None
+            problem = f"Another run is writing to {self.target}"
+            raise InputError(f"{problem}; wait for it, or choose another --out.") from None
         except OSError as error:
-            raise InputError(
-                f"{self.target} cannot be written to ({error.strerror or first_line(error)}); choose another --out."
-            ) from error
+            cause = error.strerror or first_line(error)
+            raise InputError(f"{self.target} cannot be written to ({cause}); choose another --out.") from error
         try:
             self._make_room()
             try:
@@ -147,14 +143,11 @@ class Store:
 
 
 def _identity(recipe: Recipe) -> str:
-    """The same files may be reached by another path."""
-    return digest(recipe.model_dump_json(exclude={"model", "data", "surrogates"}).encode())
+    return digest(recipe.model_dump_json(exclude=PATHS).encode())
 
 
 def _differences(ours: Recipe, theirs: Recipe) -> str:
-    changed = [
-        name for name, value in ours if value != getattr(theirs, name) and name not in ("model", "data", "surrogates")
-    ]
+    changed = [name for name, value in ours if value != getattr(theirs, name) and name not in PATHS]
     return ", ".join(name.removesuffix("_sha256").replace("_", " ") for name in changed)
 
 

@@ -87,10 +87,9 @@ def _curve(result: Result) -> Iterator[CurvePoint]:
 def _classes(result: Result, class_name: Callable[[int], str]) -> Iterator[ClassScore]:
     standing = result.standing(result.eps[-1] if result.eps else result.median_distance)
     images, correct, robust = (Counter(result.labels[rows].tolist()) for rows in (..., result.correct, standing))
-    for label in sorted(images):
-        yield ClassScore(
-            label=label, name=class_name(label), images=images[label], correct=correct[label], robust=robust[label]
-        )
+    for label, count in sorted(images.items()):
+        name = class_name(label)
+        yield ClassScore(label=label, name=name, images=count, correct=correct[label], robust=robust[label])
 
 
 def score(model: str, attack: str, result: Result) -> Score:

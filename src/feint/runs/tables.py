@@ -39,17 +39,9 @@ def _shown(value: float | None, form: str) -> str:
 
 def score_table(scores: Sequence[Score]) -> Table:
     headings = ["Model", "Attack", "Attacked", "Success", "Median distance", "Median queries", "Mean passes", "Seconds"]
-    forms = {"success_rate": ".1%", "median_distance": ".4g", "median_queries": ",.0f", "mean_passes": ",.0f"}
-    rows = [
-        [
-            s.model,
-            s.attack,
-            f"{s.attacked:,}",
-            *(_shown(getattr(s, n), f) for n, f in forms.items()),
-            f"{s.seconds:.2f}",
-        ]
-        for s in scores
-    ]
+    forms = {"attacked": ",", "success_rate": ".1%", "median_distance": ".4g"}
+    forms |= {"median_queries": ",.0f", "mean_passes": ",.0f", "seconds": ".2f"}
+    rows = ([s.model, s.attack, *(_shown(getattr(s, name), form) for name, form in forms.items())] for s in scores)
     return [headings, *rows]
 
 
