@@ -1,5 +1,4 @@
 """Each command's options. A command hands those that were given to the library's function of the same name."""
-# ruff: noqa: B008 (Typer reads an option from its default)
 
 from importlib import import_module
 from pathlib import Path

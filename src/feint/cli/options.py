@@ -1,5 +1,4 @@
 """The options that commands share. Each is None unless it is given, so that its default stands in the library alone."""
-# ruff: noqa: B008 (Typer reads an option from its default)
 
 from pathlib import Path
 from typing import Annotated, Any
