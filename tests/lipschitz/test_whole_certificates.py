@@ -120,3 +120,32 @@ def test_the_audit_catches_a_false_certificate(cli, monkeypatch):
     monkeypatch.setattr("feint.auditing.proofs.bound", too_small)
     status, printed = cli(*words, 2, "--out", "false")
     assert status == 3 and "Trust no certificate" in printed and not Path("false/result.json").exists()
+
+
+def changed(layer, **attributes):
+    vars(layer).update(attributes)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("odd", "usual"),
+    [
+        (lambda: nn.MaxPool2d((3,), (1,)), lambda: nn.MaxPool2d(3, 1)),
+        (lambda: nn.AvgPool2d([2], divisor_override=1), lambda: nn.AvgPool2d(2, divisor_override=1)),
+        (lambda: nn.Conv2d(1, 2, 3, (2,), (1,)), lambda: nn.Conv2d(1, 2, 3, 2, 1)),
+        (lambda: changed(nn.Conv2d(1, 2, 3, 2), stride=1, padding=2), lambda: nn.Conv2d(1, 2, 3, 1, 2)),
+    ],
+    ids=["max pool", "average pool", "convolution", "set later"],
+)
+def test_sizes_are_read_as_torch_reads_them(odd, usual):
+    slopes = []
+    for make in (odd, usual):
+        torch.manual_seed(0)
+        slopes.append(bounds.bound(feint.Classifier(nn.Sequential(make(), nn.Flatten())), torch.rand(1, 1, 4, 4)).slope)
+    assert slopes[0] == slopes[1]
+
+
+def test_a_hook_on_all_modules_leaves_no_certificate():
+    hook = nn.modules.module.register_module_forward_hook(lambda module, inputs, output: 2 * output)
+    with hook, pytest.raises(feint.InputError, match="a hook"):
+        feint.certify(nn.Sequential(nn.Flatten(), nn.Linear(4, 2)), torch.rand(2, 1, 2, 2))

@@ -57,8 +57,8 @@ def _rectifier(name: str, args: Arguments, kwargs: Keywords) -> tuple[float, flo
     return 0.0, ceiling
 
 
-def _pair(size: int | Sequence[int]) -> list[int]:
-    return [size, size] if isinstance(size, int) else list(size)
+def pair(size: int | Sequence[int]) -> list[int]:
+    return [size, size] if isinstance(size, int) else [size[0], size[-1]]  # torch reads (3,) as (3, 3)
 
 
 def _sharpness(x: Tensor, width: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class _SoftPool(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, width: Tensor, args: Arguments, kwargs: Keywords) -> Tensor:
         kernel = argument(args, kwargs, 0, "kernel_size")
         stride, padding = argument(args, kwargs, 1, "stride") or kernel, argument(args, kwargs, 2, "padding", 0)
-        ctx.window = [_pair(size) for size in (kernel, stride, padding)]
+        ctx.window = [pair(size) for size in (kernel, stride, padding)]
         ctx.ceil_mode = argument(args, kwargs, 4, "ceil_mode", False)
         result, winners = torch.ops.aten.max_pool2d_with_indices(x, *ctx.window, [1, 1], ctx.ceil_mode)
         ctx.save_for_backward(x, winners, per_row(width.clamp(max=1).to(x.dtype), x))

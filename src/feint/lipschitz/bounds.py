@@ -14,6 +14,7 @@ from feint.core.classifier import Classifier
 from feint.core.modules import has_hooks
 from feint.engine.evaluator import Evaluator
 from feint.engine.outputs import Reading, as_table
+from feint.engine.smoothing import pair
 from feint.errors import InputError
 from feint.models.networks import Centre, LengthPool, MaxMin, Network
 
@@ -182,14 +183,16 @@ def _convolution(module: nn.Conv2d, x: Tensor, estimate: bool = False) -> float:
     """
     mode = getattr(module, "old_padding_mode", module.padding_mode)
     pads = [sum(module._reversed_padding_repeated_twice[start : start + 2]) for start in (2, 0)]
+    if mode == "zeros" and not isinstance(module.padding, str):  # it may have been set after construction
+        pads = [2 * side for side in pair(module.padding)]
     is_short = all(p < k for p, k in zip(pads, module.kernel_size, strict=True))
-    wraps = mode == "circular" and module.stride == (1, 1) and is_short
+    wraps = mode == "circular" and pair(module.stride) == [1, 1] and is_short
     if module.dilation != (1, 1) or (any(pads) and mode != "zeros" and not wraps) or mode == "symmetric":
         raise Uncertifiable(f"Conv2d cannot be bounded with dilation, or with this {mode} padding.")
-    kernel, (down, across) = _weight(module), module.stride
+    kernel, (down, across) = _weight(module), pair(module.stride)
     kernel = functional.pad(kernel, (0, -kernel.shape[3] % across, 0, -kernel.shape[2] % down))
     kernel = kernel.unflatten(3, (-1, across)).unflatten(2, (-1, down)).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
-    padded = [math.ceil((n + p) / s) for n, p, s in zip(x.shape[2:], pads, module.stride, strict=True)]
+    padded = [math.ceil((n + p) / s) for n, p, s in zip(x.shape[2:], pads, (down, across), strict=True)]
     sides = x.shape[2:] if wraps else padded
     turns = [
         torch.arange(1 if estimate or taps == 1 else side)[:, None] * torch.arange(taps, dtype=torch.float64) / side
@@ -212,10 +215,7 @@ def _window(module: Any) -> tuple[int, int]:
     """A pooling window's area, and the most windows that one pixel is in."""
     if getattr(module, "dilation", 1) not in (1, (1, 1)):
         raise Uncertifiable("Pooling with dilation cannot be bounded.")
-    kernel, stride = (
-        (size, size) if isinstance(size, int) else size
-        for size in (module.kernel_size, module.stride or module.kernel_size)
-    )
+    kernel, stride = pair(module.kernel_size), pair(module.stride or module.kernel_size)
     return math.prod(kernel), math.prod(math.ceil(k / s) for k, s in zip(kernel, stride, strict=True))
 
 
