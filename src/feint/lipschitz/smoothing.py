@@ -64,8 +64,9 @@ class Smoothing:
         self, evaluator: Evaluator, images: Tensor, keys: Tensor, count: int, progress: Callable[[float], None]
     ) -> Tensor:
         answers = keys.new_empty(len(images), count)
-        for samples in torch.arange(count, device=keys.device).split(max(1, VALUES_AT_ONCE // images.numel())):
-            uniforms = random.uniform(random.derive(keys[:, None], samples).flatten(), images.shape[1:], images.dtype)
+        for samples in torch.arange(count).split(max(1, VALUES_AT_ONCE // images.numel())):
+            salted = random.derive(keys[:, None], samples := samples.to(keys.device))
+            uniforms = random.uniform(salted.flatten(), images.shape[1:], images.dtype)
             noisy = random.to_normal(uniforms).unflatten(0, (len(images), -1)).mul_(self.sigma).add_(images[:, None])
             answers[:, samples] = evaluator.answers(noisy.flatten(0, 1)).view(len(images), -1)
             progress(int(samples[-1]) / count)
