@@ -236,3 +236,64 @@ def test_a_model_that_exits_raises(as_function):
 def test_an_image_too_large_to_search_is_refused_before_any_pass():
     with pytest.raises(feint.InputError, match=r"4000 x 3000.*--size"):
         quick_audit(Wrapped(nn.Identity(), before=pytest.fail), torch.zeros(1, 1, 3000, 4000))
+
+
+def centred(scores):
+    return scores - 0.8 * scores.mean(0)
+
+
+@pytest.mark.parametrize(
+    ("after", "code"), [(centred, "batch-dependent"), (lambda z: z[:, :5], "no-labels")], ids=["batch", "fewer classes"]
+)
+def test_a_hook_on_the_classifier_is_part_of_the_model(plain, after, code):
+    model, images = feint.Classifier(plain[0]), plain[1][:8]
+    model.register_forward_hook(lambda module, inputs, scores: after(scores))
+    result = feint.attack(model, images, None, "bim", eps=EPS)
+    assert code in codes(result)
+    assert_true_to(model, images, result)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_scaling_by_the_maximum_of_the_batch_is_noticed_where_the_first_images_share_it(plain, traced):
+    model = Wrapped(plain[0], before=lambda x: x / x.max()).eval()
+    model = torch.jit.trace(model, plain[1][:2], check_trace=False) if traced else model
+    assert Evaluator(feint.Classifier(model), plain[1]).info.per_image
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize("private", [False, True])
+def test_batch_dependence_is_told_from_noise(plain, private, mixes):
+    generator = torch.Generator().manual_seed(1) if private else None
+    model = Wrapped(
+        plain[0],
+        before=lambda x: x + 0.02 * torch.randn(x.shape, generator=generator),
+        after=centred if mixes else torch.clone,
+    )
+    info = Evaluator(feint.Classifier(model), plain[1]).info
+    assert info.noisy and info.per_image == mixes
+
+
+class Adapting(nn.Module):
+    def __init__(self, model, kind):
+        super().__init__()
+        self.model, self.kind = model, kind
+        if kind == "buffer":
+            self.register_buffer("mean", torch.zeros(10), persistent=False)
+        else:
+            self.mean = torch.zeros(10)
+
+    def forward(self, x):
+        scores = self.model(x) - self.mean * (self.kind != "unused")
+        if self.kind == "in place":
+            self.mean += 0.1 * scores.detach().mean(0)
+        else:
+            self.mean = self.mean + 0.1 * scores.detach().mean(0)
+        return scores
+
+
+@pytest.mark.parametrize("kind", ["attribute", "in place", "buffer", "unused"])
+def test_state_outside_the_state_dict_is_the_same_for_every_pass(plain, kind):
+    model, images, labels = Adapting(plain[0], kind), plain[1][:8], plain[2][:8]
+    result = quick_audit(model, images, labels)
+    assert torch.equal(result.success, plain[3].success[:8])
+    assert (codes(result), model.mean.any()) == ((set(), True) if kind == "unused" else ({"stateful-model"}, False))

@@ -267,7 +267,7 @@ class Evaluator:
             return torch.cat([self.logits(row, path, w, mode) for row, w in zip(x.split(1), widths, strict=True)])
         self.passes.forward += len(x)
         with (
-            buffers_kept(self.classifier) if info.stateful else nullcontext(),
+            buffers_kept(self.classifier, attributes=True) if info.stateful else nullcontext(),
             without_checkpointing() if info.checkpoints else nullcontext(),
         ):
             scores, unsquashed = run_on_path(self.classifier, x, path, smoothing, mode)

@@ -1,12 +1,12 @@
 """Using a user's model, and leaving it and the global state as they were."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -46,9 +46,9 @@ def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[obje
 
 
 @contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[list[str]]:
+def buffers_kept(model: nn.Module, attributes: bool = False) -> Iterator[list[str]]:
     """The model works on copies of its buffers. Afterwards the list names those that it wrote to."""
-    swaps, written = [], list[str]()
+    swaps, written, restore = [], list[str](), saved_attributes(model.modules() if attributes else [])
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             if not nn.parameter.is_lazy(buffer):
@@ -66,6 +66,26 @@ def buffers_kept(model: nn.Module) -> Iterator[list[str]]:
             # Batch norm's kernels and `.data` write without counting a version.
             if now is not copy or copy._version != version or not (copy.equal(buffer) or buffer.ne(buffer).any()):
                 written.append(name)
+        restore()
+
+
+def saved_attributes(modules: Iterable[nn.Module]) -> Callable[[], bool]:
+    """A function that puts all the modules' attributes back if a tensor among them has changed, and says so."""
+    saved = [(store, dict(store)) for m in modules for store in (vars(m), m._buffers) if isinstance(store, dict)]
+    tensors = [t for _, old in saved for t in old.values() if type(t) is Tensor and t.layout == torch.strided]
+    copies = [tensor.detach().clone() for tensor in tensors]
+
+    def restore() -> bool:
+        written = [(t, copy) for t, copy in zip(tensors, copies, strict=True) if not t.equal(copy)]
+        is_bound = any(type(v) is Tensor and v is not old.get(k) for store, old in saved for k, v in store.items())
+        for tensor, copy in written:
+            tensor.data.copy_(copy)
+        for store, old in saved if written or is_bound else []:
+            store.clear()
+            store.update(old)
+        return bool(written or is_bound)
+
+    return restore
 
 
 @contextmanager

@@ -1,17 +1,18 @@
 """What two images show about a model: how to read its output, and what would mask its gradients."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from feint.core.classifier import Classifier, explanation_in, scores_in
 from feint.core.modules import has_hooks
-from feint.core.random import random_state
-from feint.engine.isolation import buffers_kept, without_checkpointing
+from feint.core.random import random_state, seeded
+from feint.engine.isolation import buffers_kept, saved_attributes, without_checkpointing
 from feint.engine.outputs import LabelReading, Reading, as_table
 from feint.engine.retry import retried
 from feint.engine.trace import Trace
@@ -20,7 +21,7 @@ from feint.errors import InputError, ModelError, first_line
 # A fair coin shows one side this often in a row once in 65,000 times. More repeats catch rarer events.
 REPEATS, REPEATS_AFTER_A_DRAW = 16, 64
 MOST_PIXELS = 2048**2
-LIBRARIES = "torch.", "torchvision.", "timm.", "transformers.", "feint."  # they draw from global generators only
+LIBRARIES = "torch.nn.", "torch.ao.", "torchvision.", "timm.", "transformers.", "feint."  # a graph is the user's code
 BATCH_DEPENDENCE = "batch norm without running statistics, or a softmax over the first dimension"
 
 
@@ -37,7 +38,7 @@ class ModelInfo:
     rounding: float  # how far scores may move with the batch size, as a share of their size
     noisy: bool
     per_image: bool  # images go through the model one at a time
-    stateful: bool  # a pass writes to the model's buffers
+    stateful: bool  # a pass writes to the model's buffers, or to other tensors that change its next answer
     checkpoints: bool  # the model recomputes activations in its backward pass
     connected: bool = False  # autograd links the scores to the image
     squash: str | None = None  # the softmax or sigmoid whose result the model returns untouched
@@ -53,8 +54,10 @@ def _rounding(classifier: Classifier, images: Tensor) -> float:
     return {torch.float64: 1e-12, torch.float32: 1e-5}.get(dtype, 2 * torch.finfo(dtype).eps)
 
 
-def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, per_image: bool = False) -> ModelInfo:
-    """A model that `judges` examples is searched harder for noise."""
+def inspect_model(
+    classifier: Classifier, images: Tensor, judges: bool = True, per_image: bool = False, remembers: bool = False
+) -> ModelInfo:
+    """A model that `judges` examples is searched harder for noise. One that `remembers` has state in attributes."""
     if math.prod(images.shape[2:]) > MOST_PIXELS:
         raise InputError(
             f"The model would get images of {images.shape[3]} x {images.shape[2]}, over the limit of {MOST_PIXELS:,} "
@@ -63,12 +66,14 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
     per_image |= classifier.batch_size == 1
     images = images[:1] if per_image else images
     passes, whole, explains, written = 0, False, False, list[str]()
+    restore = saved_attributes(own := _own_code(classifier))
 
     def once(x: Tensor) -> Tensor:
         nonlocal passes, whole, explains, written
-        with buffers_kept(classifier) if written or not passes else nullcontext(written) as written:
+        keeps = remembers or written or not passes
+        with buffers_kept(classifier, remembers) if keeps else nullcontext(written) as written:
             passes += len(x)
-            scores = scores_in(answer := classifier.answer(x.clone()))
+            scores = scores_in(answer := (classifier if classifier in own else classifier.answer)(x.clone()))
         explains = classifier.opaque and explanation_in(answer) is not None
         whole = not scores.is_floating_point()
         return as_table(scores.detach(), len(x)).clone()
@@ -85,13 +90,13 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
 
     drawn, versions = random_state(images.device), _versions(classifier)
     first = table(images)
-    draws_numbers, stateful = drawn != random_state(images.device), bool(written)
+    draws_numbers, stateful = drawn != random_state(images.device), remembers or bool(written)
     if classifier.opaque:
         trace, scores, connected, checkpoints = Trace(classifier, len(images)), table(images), False, False
     else:
         if versions != _versions(classifier):
             raise ModelError("The model changes its own weights while it answers, so no two passes judge one model.")
-        with buffers_kept(classifier) if stateful else nullcontext(), without_checkpointing() as uses:
+        with buffers_kept(classifier, remembers) if stateful else nullcontext(), without_checkpointing() as uses:
             trace, scores, connected = _traced(classifier, images)
         passes, checkpoints = passes + len(images), bool(uses)
     traced = as_table(scores, len(images))
@@ -102,13 +107,19 @@ def inspect_model(classifier: Classifier, images: Tensor, judges: bool = True, p
     # Kernels may differ when gradients are on, so only plain repeats can prove noise.
     is_steady = _same(first, traced)
     noisy = not is_steady and (classifier.opaque or not _same(first, table(images)))
-    if not noisy and (draws_numbers or not is_steady or (judges and _has_own_code(classifier))):
+    is_suspect = draws_numbers or not is_steady or (judges and (classifier.opaque or bool(own)))
+    if not noisy and is_suspect:
         expected, repeats = table(probe), REPEATS_AFTER_A_DRAW if draws_numbers else REPEATS
         noisy = any(not _same(expected, table(probe)) for _ in range(repeats))
-    if not per_image and not noisy:
-        beside_another = table(torch.cat([probe, images[:1]]))[1:]
-        if not _same(first[:1], beside_another, 10 * rounding):
-            alone = inspect_model(classifier, images, judges, per_image=True)
+    may_remember = noisy and not remembers and restore()
+    if may_remember and not (again := inspect_model(classifier, images, judges, per_image, remembers=True)).noisy:
+        return replace(again, passes=passes + again.passes)
+    if not per_image and (judges or not noisy):
+        # Of two images with different ranges, one moves if the model uses the batch's minimum or maximum.
+        pair, share = torch.cat([0.25 + probe / 2, images[:1]]), 10 * rounding
+        apart = torch.cat([table(pair[[0, 0]])[:1], first[:1]]) if is_suspect and not noisy else first[:1]
+        if _mixes(table, pair, share) if noisy else not _same(apart, table(pair)[-len(apart) :], share):
+            alone = inspect_model(classifier, images, judges, True, remembers)
             if alone.constant:
                 raise ModelError(
                     f"The model's scores depend only on the rest of the batch; look for {BATCH_DEPENDENCE}."
@@ -159,12 +170,19 @@ def _versions(classifier: Classifier) -> list[int]:
     return [weight._version for weight in classifier.parameters()]
 
 
-def _has_own_code(classifier: Classifier) -> bool:
-    """Code of the user's may draw from a generator that feint cannot see."""
-    return classifier.opaque or any(
-        not type(module).__module__.startswith(LIBRARIES) or has_hooks(module) or "forward" in vars(module)
-        for module in classifier.modules()
-    )
+def _own_code(net: nn.Module) -> list[nn.Module]:
+    """Code of the user's may draw from a generator that feint cannot see, or keep state outside buffers."""
+    return [m for m in net.modules() if has_hooks(m) or "forward" in vars(m) or not m.__module__.startswith(LIBRARIES)]
+
+
+def _mixes(table: Callable[[Tensor], Tensor], pair: Tensor, share: float) -> bool:
+    """Whether the second image's noisy scores move with the first image, by more than the noise that a seed leaves."""
+    rows = []
+    for x in [pair, pair[[1, 1]]] * (REPEATS // 2):
+        with seeded(0, pair.device):
+            rows.append(table(x)[1].nan_to_num(0, 0, 0))
+    a, b = torch.stack(rows[::2]), torch.stack(rows[1::2])
+    return bool(((a - b).mean(0).abs() > 3 * (a.std(0) + b.std(0)) + share * a.abs().max()).any())
 
 
 def _squash(trace: Trace, scores: Tensor) -> tuple[str | None, bool]:

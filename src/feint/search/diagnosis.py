@@ -136,7 +136,7 @@ def _of_the_model(seen: Observations, has_gradients: bool) -> Iterator[Finding]:
     if seen.stateful:
         yield Finding(
             "stateful-model",
-            "The model writes to its buffers while it answers, as the observers of quantisation-aware training do.",
+            "The model writes to its own tensors while it answers, as the observers of quantisation-aware training do.",
             "Every pass began from the state in which you gave it, and that state is unchanged.",
         )
     if seen.noisy:
